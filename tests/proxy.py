@@ -22,7 +22,7 @@ class Request:
 
 @dataclass
 class Proxy:
-    """`fault(request)` may answer a status, or "reset", "stall", "cut" (half the reply) or "lose" (all of it)."""
+    """`fault(request)` may answer a status, a (status, body), "reset", "stall", "cut" (half the reply) or "lose"."""
 
     upstream: str
     delay: float = 0
@@ -52,9 +52,13 @@ class Proxy:
             return to_client.transport.abort()
         if "expect" in headers:
             to_client.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        if isinstance(fault, int):
+        if isinstance(fault, int | tuple):
+            status, body = fault if isinstance(fault, tuple) else (fault, b"")
             await client.readexactly(int(headers.get("content-length", 0)))
-            to_client.write(b"HTTP/1.1 %d Injected\r\nContent-Length: 0\r\nConnection: close\r\n\r\n" % fault)
+            to_client.write(
+                b"HTTP/1.1 %d Injected\r\nContent-Length: %d\r\nConnection: close\r\n\r\n" % (status, len(body))
+            )
+            to_client.write(body)
             return False
         to_server.write(head)
         request.sent = await self._relay(client, to_server, int(headers.get("content-length", 0)))

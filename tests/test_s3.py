@@ -136,6 +136,20 @@ def test_a_dropped_connection_resumes_at_its_range(request, watched, backend):
     assert len(proxy.log) < 15
 
 
+@pytest.mark.parametrize(("mode", "count"), [("w", 1), ("w", 7), ("a", 1)])
+def test_a_throttled_body_is_sent_whole_again(s3, watched, mode, count):
+    url = write(s3 / "a", [b"old"], **s3.kw)
+    proxy, place = watched(s3)
+    slow_down = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+    faults = iter([(503, slow_down)] * 3)
+    last_part = f"partNumber={1 + count // 5}"
+    proxy.fault = lambda request: (
+        next(faults, None) if request.method == "PUT" and (count == 1 or last_part in request.target) else None
+    )
+    write(url, noise(count, MIB), mode, **place.kw)
+    assert s3.get("a") == framed([b"old"] * (mode == "a") + noise(count, MIB))
+
+
 def test_a_stalled_upload_is_sent_again(s3, watched):
     proxy, place = watched(s3)
     faults = iter(["stall"])

@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohttp
 import botocore.exceptions
+from s3fs.errors import translate_boto_error
 
 from tfrfs.errors import ConflictError
 from tfrfs.parallel import Pipeline, Workers
@@ -37,21 +38,21 @@ def part_size(number: int) -> int:
 
 class S3Store(AsyncStore):
     def request(self, method: str, path: str, **parameters: Any) -> Any:
-        """One call, with any body read. s3fs retries the call itself, but not the reading of its body."""
+        """One call, with any body read. Each try sends a stream of its own."""
         bucket, key = self.split(path)
 
         async def call() -> Any:
             upload = {"Body": io.BytesIO(parameters["Body"])} if "Body" in parameters else {}
-            answer = self.fs._call_s3(method, Bucket=bucket, Key=key, **parameters | upload)
+            answer = self._call_once(method, Bucket=bucket, Key=key, **parameters | upload)
             try:
                 reply = await (self._unless_stalled(answer, upload["Body"], path) if upload else answer)
             except OSError as error:
                 status = getattr(error.__cause__, "response", {}).get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-                if status >= 500:  # The client gives up on these after three tries.
-                    raise status_error(status, str(error), self.url_of(path)) from error
+                if status >= 500 or _code(error) == "RequestTimeout":  # The client gives up after three tries.
+                    raise status_error(max(status, 500), str(error), self.url_of(path)) from error
                 raise
             except (botocore.exceptions.ConnectionError, botocore.exceptions.HTTPClientError) as error:
-                raise OSError(errno.EIO, str(error), self.url_of(path)) from error
+                raise ConnectionError(errno.EIO, str(error), self.url_of(path)) from error
             if "Body" in reply:
                 try:
                     with contextlib.closing(reply["Body"]) as body:
@@ -71,6 +72,15 @@ class S3Store(AsyncStore):
                 number = errno.ENOENT if isinstance(error, FileNotFoundError) else errno.EACCES
                 raise type(error)(number, str(error), self.url_of(path)) from error
             raise
+
+    async def _call_once(self, method: str, **parameters: Any) -> Any:
+        """Not through s3fs's own retries, which send a body again from where the last try stopped reading it."""
+        await self.fs.set_session()
+        function = getattr(await self.fs.get_s3(parameters["Bucket"]), method)
+        try:
+            return await function(**self.fs._get_s3_method_kwargs(function, **parameters))
+        except botocore.exceptions.ClientError as error:
+            raise translate_boto_error(error) from error
 
     async def _unless_stalled(self, answer: Awaitable[Any], body: io.BytesIO, path: str) -> Any:
         """The client's read timeout starts only once a body is sent, so a server that takes none would hang it."""
