@@ -18,7 +18,7 @@ from benchmarks.harness import peak_growth
 from tests import servers
 from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
 from tfrfs.parallel import usable_cores
-from tfrfs.records.order import DEFAULT_BUFFER_SIZE, Order
+from tfrfs.training.order import DEFAULT_BUFFER_SIZE, Order
 
 BATCH = 256
 PEER_BUFFER = 1024

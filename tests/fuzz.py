@@ -11,9 +11,9 @@ import atheris
 with atheris.instrument_imports(include=["tfrfs"]):
     import tfrfs
 
+from tests.read.test_damage import resealed
+from tests.read.test_foreign import CODECS
 from tests.reference import framed, make_records, write
-from tests.test_damage import resealed
-from tests.test_foreign import CODECS
 
 RECORDS = make_records(24, 0, 40)
 LIMIT = {"max_record_size": 1 << 20}

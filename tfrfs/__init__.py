@@ -16,11 +16,11 @@ from tfrfs.operations.edits import concat, remove, split
 from tfrfs.operations.indexing import build_index, export_dali_index, import_dali_index
 from tfrfs.operations.inspection import ShardInfo, info
 from tfrfs.operations.verification import verify
-from tfrfs.records.order import Order
-from tfrfs.records.reader import Reader
-from tfrfs.records.sharded_writer import ShardedWriter
-from tfrfs.records.stream import read
-from tfrfs.records.writer import Writer
+from tfrfs.read.reader import Reader
+from tfrfs.read.stream import read
+from tfrfs.training.order import Order
+from tfrfs.write.sharded_writer import ShardedWriter
+from tfrfs.write.writer import Writer
 
 __all__ = [
     "BadIndexError",

@@ -33,11 +33,11 @@ def decode_blocks(
     blocks: Iterable[Block], schema: pa.Schema, *, strict: bool = False, threads: int | None = None
 ) -> Generator[pa.RecordBatch, None, None]:
     """Decode into batches of `schema`, about one a block. Other features are skipped, or raise if `strict`."""
-    layout = _Layout(schema, strict=strict)
-    scanner = _scanner(None if strict else [key.name for key in layout.columns])
+    assembler = _Assembler(schema, strict=strict)
+    scanner = _scanner(None if strict else [key.name for key in assembler.columns])
 
     def decode(block: Block) -> list[pa.RecordBatch]:
-        return list(map(layout.batch, scanner(block)))
+        return list(map(assembler.batch, scanner(block)))
 
     return (batch for batches in ordered_map(decode, blocks, threads or usable_cores()) for batch in batches)
 
@@ -56,9 +56,9 @@ def decode_sampled(
         if size >= SAMPLE_SIZE and not whole:
             break
     schema = survey.schema(columns)
-    layout = _Layout(schema, strict=columns is None, sampled=True)
+    assembler = _Assembler(schema, strict=columns is None, sampled=True)
     held = (sample.popleft() for _ in range(len(sample)))
-    return schema, (layout.batch(scan) for scan in itertools.chain(held, scans))
+    return schema, (assembler.batch(scan) for scan in itertools.chain(held, scans))
 
 
 def rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Generator[pa.RecordBatch, None, None]:
@@ -78,7 +78,7 @@ def rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Generator[pa.Record
         yield pa.concat_batches(held)
 
 
-class _Layout:
+class _Assembler:
     """Fits scans to a schema."""
 
     def __init__(self, schema: pa.Schema, *, strict: bool, sampled: bool = False) -> None:

@@ -10,12 +10,12 @@ import pyarrow as pa
 from tfrfs.arrow.decoding import decode_blocks, decode_sampled, rebatch, survey_blocks
 from tfrfs.arrow.encoding import encode_batches, encode_records, with_range_index
 from tfrfs.format.frames import BLOCK_SIZE, OVERHEAD, Block, Buffer
-from tfrfs.records.reader import Reader
-from tfrfs.records.sharded_writer import ShardedWriter
-from tfrfs.records.stream import read_blocks
-from tfrfs.records.writer import Writer
+from tfrfs.read.reader import Reader
+from tfrfs.read.stream import read_blocks
 from tfrfs.storage.listing import Sources
 from tfrfs.storage.resolve import Target
+from tfrfs.write.sharded_writer import ShardedWriter
+from tfrfs.write.writer import Writer
 
 
 def read(

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tfrfs.records.scan import Progress
+from tfrfs.index.scan import Progress
 
 FAILED = 1
 DATA_LOST = 3

@@ -12,7 +12,7 @@ from tfrfs.cli.console import counted
 from tfrfs.cli.producing import name_of, report_written
 from tfrfs.operations.edits import Editor
 from tfrfs.operations.plan import Plan
-from tfrfs.records.stream import read_blocks
+from tfrfs.read.stream import read_blocks
 
 
 @click.command()

@@ -16,7 +16,7 @@ from tfrfs.cli import console, options
 from tfrfs.errors import ExampleError
 from tfrfs.format.example import Feature, FeatureLists, Features, decode_sequence
 from tfrfs.format.frames import Block
-from tfrfs.records.stream import read_blocks
+from tfrfs.read.stream import read_blocks
 from tfrfs.storage.listing import Entry
 from tfrfs.storage.resolve import Resolver
 

@@ -13,11 +13,11 @@ from tfrfs.cli import console, examples, options
 from tfrfs.cli.console import counted
 from tfrfs.format.parser import too_large
 from tfrfs.parallel import ordered_map
-from tfrfs.records.shard_set import ShardSet
-from tfrfs.records.stream import read_blocks
+from tfrfs.read.stream import read_blocks
 from tfrfs.storage.base import redact
 from tfrfs.storage.listing import Entry, every_file, expand
 from tfrfs.storage.resolve import Resolver
+from tfrfs.write.shard_set import ShardSet
 
 _FILES_AHEAD = 8
 

@@ -10,11 +10,11 @@ from werkzeug.wrappers import Request
 from werkzeug.wsgi import LimitedStream, get_input_stream
 
 from tfrfs.errors import CorruptError
-from tfrfs.records.sink import Sink
-from tfrfs.records.stream import read
-from tfrfs.records.writer import Writer
+from tfrfs.read.stream import read
 from tfrfs.storage.resolve import Target
 from tfrfs.uploads import LARGEST_WHOLE_FILE, Body, FileStream, Limits, uploaded_files, write_file
+from tfrfs.write.sink import Sink
+from tfrfs.write.writer import Writer
 
 _TAKEN = "tfrfs.body_taken"
 _FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded")

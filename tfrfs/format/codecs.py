@@ -13,14 +13,14 @@ from isal import isal_zlib
 
 from tfrfs.format import members
 from tfrfs.format.chunks import FLUSH_MARK, INFLATE_ERRORS, LARGEST_CHUNK_SIZE, STREAM_HEADERS, TRAILER_SIZES
-from tfrfs.format.decoders import (
+from tfrfs.format.decompressors import (
     LONGEST_MAGIC,
     MAGICS,
     Damaged,
-    Decoder,
+    Decompressor,
     Inflater,
     Truncated,
-    decoder_for,
+    decompressor_for,
     rescue,
 )
 from tfrfs.format.flushed import marked_chunks
@@ -40,7 +40,7 @@ _DEFLATE_RESUMES = {"gzip": re.compile(rb"\x1f\x8b\x08|\0\0\xff\xff"), "zlib": r
 
 
 @dataclass
-class Survey:
+class Anatomy:
     """What a pass over a file showed of its build."""
 
     codec: str | None = None
@@ -89,9 +89,9 @@ class Decompression:
     """
 
     def __init__(
-        self, window: Window, codec: str, survey: Survey | None = None, chunk_limit: int | None = None
+        self, window: Window, codec: str, anatomy: Anatomy | None = None, chunk_limit: int | None = None
     ) -> None:
-        self._window, self._codec, self._survey, self._chunk_limit = window, codec, survey, chunk_limit
+        self._window, self._codec, self._anatomy, self._chunk_limit = window, codec, anatomy, chunk_limit
         self._may_end = True
 
     def events(self) -> Events:
@@ -113,16 +113,16 @@ class Decompression:
 
     def _own_members(self, first: Member) -> Events:
         window, start = self._window, self._window.position
-        if self._survey:
-            self._survey.has_members = True
+        if self._anatomy:
+            self._anatomy.has_members = True
         # Stored members are only copied, which one core does faster than two can hand them over.
         opening = window.peek(min(first.size, _LARGEST_WHOLE))
         threads = min(usable_cores(), _MOST_THREADS) if members.stated_raw_size(opening) > first.size else 1
         inflated = ordered_map(self._inflate_batch, self._batches(), threads, max(_LEAST_AHEAD, 2 * threads))
         with contextlib.closing(inflated) as results:
             for events, seen in results:
-                if self._survey:
-                    self._survey.chunks.extend(seen)
+                if self._anatomy:
+                    self._anatomy.chunks.extend(seen)
                 yield from events
         if window.position > start:
             return
@@ -132,8 +132,8 @@ class Decompression:
         stop = start + first.size
         if raw_size is not None and window.position != stop:
             yield Fault(f"the gzip member at byte {start:,} is not of the size that its header states")
-        elif raw_size is not None and self._survey:
-            self._survey.chunks.extend([start, first.size, first.records, raw_size, inflater.crc])
+        elif raw_size is not None and self._anatomy:
+            self._anatomy.chunks.extend([start, first.size, first.records, raw_size, inflater.crc])
         window.skip(stop - window.position)
         self._may_end = first.may_end or raw_size is None
 
@@ -167,7 +167,7 @@ class Decompression:
         whole = _inflate_members(batch.data, sum(batch.raw_sizes)) if all(m.is_intact for m in batch.members) else None
         events: list[Sequence[Buffer] | Fault] = [] if whole is None else [[whole]]
         seen, offset = [], 0
-        for member, raw_size in zip(batch.members, batch.raw_sizes, strict=True) if not events or self._survey else ():
+        for member, raw_size in zip(batch.members, batch.raw_sizes, strict=True) if not events or self._anatomy else ():
             start, data = batch.start + offset, batch.data[offset : offset + member.size]
             offset += member.size
             seen += [start, member.size, member.records, raw_size, crc32c(data)]
@@ -179,16 +179,16 @@ class Decompression:
         return events, seen
 
     def _flushed_stream(self, limit: int) -> Events:
-        survey, self._may_end = self._survey, True
-        if survey:
-            survey.flushed_streams += 1
-        yield from marked_chunks(self._window, self._codec, limit, survey.chunks.extend if survey else lambda _: None)
+        anatomy, self._may_end = self._anatomy, True
+        if anatomy:
+            anatomy.flushed_streams += 1
+        yield from marked_chunks(self._window, self._codec, limit, anatomy.chunks.extend if anatomy else lambda _: None)
 
     def _other_stream(self) -> Events:
-        if self._survey:
-            self._survey.other_streams += 1
+        if self._anatomy:
+            self._anatomy.other_streams += 1
         self._may_end = True
-        if (yield from self._decode(decoder_for(self._codec))) is None:
+        if (yield from self._decode(decompressor_for(self._codec))) is None:
             yield from self._resynchronise()
 
     def _between_streams(self, header: bytes) -> Events:
@@ -196,8 +196,8 @@ class Decompression:
         if not header[0]:
             # Tape blocking and xz both pad with zeros, and gzip itself accepts them.
             window.seek_pattern(_NONZERO, 1)
-            if self._survey:
-                self._survey.padded = True
+            if self._anatomy:
+                self._anatomy.padded = True
             if not len(window) or MAGICS[self._codec].match(window.peek(LONGEST_MAGIC)):
                 return
         if len(header) < 3 and (b"\x1f\x8b".startswith(header) or header == b"\x78"):
@@ -221,12 +221,12 @@ class Decompression:
                 window.skip(TRAILER_SIZES[codec])
                 return
 
-    def _decode(self, decoder: Decoder) -> Generator[Sequence[Buffer] | Fault, None, int | None]:
+    def _decode(self, decompressor: Decompressor) -> Generator[Sequence[Buffer] | Fault, None, int | None]:
         """Yield one stream. Return its uncompressed size, or None after a fault."""
         window, start, size = self._window, self._window.position, 0
         try:
-            while not decoder.finished:
-                output = decoder.step(window)
+            while not decompressor.finished:
+                output = decompressor.step(window)
                 size += len(output)
                 yield [output]
         except Truncated:

@@ -6,7 +6,7 @@ import re
 import numpy as np
 from zlib_ng import zlib_ng
 
-from tfrfs.format.decoders import MAGICS, Damaged, hadoop_decompressor
+from tfrfs.format.decompressors import MAGICS, Damaged, hadoop_decompressor
 from tfrfs.format.frames import HEADER, header_for, length_crcs, stated_length
 from tfrfs.format.members import MEMBER_HEADER, parse_member
 from tfrfs.format.window import Window

@@ -10,7 +10,7 @@ from fastcrc.crc32 import iscsi as crc32c
 from zlib_ng import zlib_ng
 
 from tfrfs.format.chunks import FINAL_BLOCK, FLUSH_MARK, LARGEST_CHUNK_SIZE, Envelope
-from tfrfs.format.decoders import rescue
+from tfrfs.format.decompressors import rescue
 from tfrfs.format.frames import HEADER, OVERHEAD, Buffer, count_sound, find_frames, stated_length
 from tfrfs.format.index import Index
 from tfrfs.format.window import Fault, Window

@@ -7,15 +7,15 @@ from typing import Any
 from tfrfs.errors import CorruptError, NotTFRecordError
 from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, Packing
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
+from tfrfs.index.scan import OnCorrupt, Progress, record_limit
+from tfrfs.index.sidecar import IndexOption, sidecars_for
 from tfrfs.operations.plan import check_mode
-from tfrfs.records.output import Output
-from tfrfs.records.scan import OnCorrupt, Progress, record_limit
-from tfrfs.records.sidecar import IndexOption, sidecars_for
-from tfrfs.records.sink import abort_after
-from tfrfs.records.stream import stream_entries
+from tfrfs.read.stream import stream_entries
 from tfrfs.storage.base import Expect
 from tfrfs.storage.listing import Entry, Sources, expand
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
+from tfrfs.write.output import Output
+from tfrfs.write.sink import abort_after
 
 
 def convert(

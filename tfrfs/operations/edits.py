@@ -13,19 +13,19 @@ import numpy as np
 from tfrfs.errors import PartialWriteError
 from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, Packing
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, Offsets
+from tfrfs.index.scan import Progress, record_limit
+from tfrfs.index.sidecar import IndexOption, sidecars_for
 from tfrfs.operations.convert import convert
 from tfrfs.operations.plan import Piece, Plan, Product
 from tfrfs.parallel import lazy_property
-from tfrfs.records.copying import NOTHING
-from tfrfs.records.reader import positions_in
-from tfrfs.records.scan import Progress, record_limit
-from tfrfs.records.shard import Shards
-from tfrfs.records.shard_set import ShardSet
-from tfrfs.records.sharded_writer import ShardLimits
-from tfrfs.records.sidecar import IndexOption, sidecars_for
+from tfrfs.read.reader import positions_in
+from tfrfs.read.shard import Shards
 from tfrfs.storage.base import Location
 from tfrfs.storage.listing import Entry, Sources, expand
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions, Target
+from tfrfs.write.copying import NOTHING
+from tfrfs.write.shard_set import ShardSet
+from tfrfs.write.sharded_writer import ShardLimits
 
 Selection: TypeAlias = Iterable[SupportsIndex] | slice | Callable[[bytes], object]
 

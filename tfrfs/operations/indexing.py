@@ -11,12 +11,12 @@ import numpy as np
 from tfrfs.errors import BadIndexError
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, Offsets
 from tfrfs.format.index import Index, Summary
+from tfrfs.index.building import can_find_restart_points, index_by_scan, wants_restart_points, with_restart_points
+from tfrfs.index.scan import Progress, record_limit, scan_threads
+from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
 from tfrfs.operations.inspection import ShardInfo, describe
 from tfrfs.parallel import ordered_map
-from tfrfs.records.indexer import can_find_restart_points, index_by_scan, wants_restart_points, with_restart_points
-from tfrfs.records.scan import Progress, record_limit, scan_threads
-from tfrfs.records.shard import Shard, Shards
-from tfrfs.records.sidecar import IndexOption, Sidecar, sidecars_for
+from tfrfs.read.shard import Shard, Shards
 from tfrfs.storage.base import Location
 from tfrfs.storage.listing import Entry, Sources, expand
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target

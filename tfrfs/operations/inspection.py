@@ -3,13 +3,13 @@
 import contextlib
 from typing import Any, NamedTuple
 
-from tfrfs.format.codecs import Survey
+from tfrfs.format.codecs import Anatomy
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
 from tfrfs.format.index import Layout, Summary
-from tfrfs.records.indexer import wants_restart_points
-from tfrfs.records.scan import Progress, record_limit, scan
-from tfrfs.records.shard import Shards
-from tfrfs.records.sidecar import IndexOption, sidecars_for
+from tfrfs.index.building import wants_restart_points
+from tfrfs.index.scan import Progress, record_limit, scan
+from tfrfs.index.sidecar import IndexOption, sidecars_for
+from tfrfs.read.shard import Shards
 from tfrfs.storage.listing import Entry, Sources, expand
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
@@ -70,12 +70,12 @@ def describe(url: str, summary: Summary, indexed: bool) -> ShardInfo:
 
 
 def _describe_stream(entry: Entry, max_record_size: int, progress: Progress) -> ShardInfo:
-    survey, records, raw_size = Survey(), 0, 0
+    anatomy, records, raw_size = Anatomy(), 0, 0
     source = entry.location.store.stream(entry.location, entry.info)
     with contextlib.closing(source):
-        for block in scan(source, max_record_size, survey=survey):
+        for block in scan(source, max_record_size, anatomy=anatomy):
             records, raw_size = records + len(block), raw_size + len(block.data)
             if progress:
                 progress(len(block.data))
-    compression_type = _COMPRESSION_TYPES.get(survey.codec)
-    return ShardInfo(entry.location.url, records, None, raw_size, survey.codec, compression_type, False, False, None)
+    compression_type = _COMPRESSION_TYPES.get(anatomy.codec)
+    return ShardInfo(entry.location.url, records, None, raw_size, anatomy.codec, compression_type, False, False, None)

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from tfrfs.errors import ConflictError
 from tfrfs.format.chunks import Packing
 from tfrfs.format.frames import Offsets
+from tfrfs.index.scan import Progress
+from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import lazy_property, ordered_map
-from tfrfs.records.copying import NOTHING, copy_records
-from tfrfs.records.output import Output
-from tfrfs.records.scan import Progress
-from tfrfs.records.seeker import Seeker
-from tfrfs.records.shard import Shard
-from tfrfs.records.shard_set import ShardSet, publish_together
-from tfrfs.records.sidecar import Sidecar
-from tfrfs.records.sink import abort_after
+from tfrfs.read.seeker import Seeker
+from tfrfs.read.shard import Shard
 from tfrfs.storage.base import Expect, Location
+from tfrfs.write.copying import NOTHING, copy_records
+from tfrfs.write.output import Output
+from tfrfs.write.shard_set import ShardSet, publish_together
+from tfrfs.write.sink import abort_after
 
 _INDEXES_AHEAD = 8
 

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from tfrfs.errors import BadIndexError, CorruptError, IncompatibleError, NotTFRecordError, TFRecordError
-from tfrfs.format.codecs import Survey
+from tfrfs.format.codecs import Anatomy
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
 from tfrfs.format.index import Index, Layout
 from tfrfs.format.tensorflow import gzip_bytes_delivered
+from tfrfs.index.scan import Progress, record_limit, scan, scan_threads, window_on
+from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
 from tfrfs.parallel import ordered_map
-from tfrfs.records.scan import Progress, record_limit, scan, scan_threads, window_on
-from tfrfs.records.seeker import Seeker
-from tfrfs.records.shard import Shard, blocks_of
-from tfrfs.records.sidecar import IndexOption, Sidecar, sidecars_for
-from tfrfs.records.stream import Stream
+from tfrfs.read.seeker import Seeker
+from tfrfs.read.shard import Shard, blocks_of
+from tfrfs.read.stream import Stream
 from tfrfs.storage.listing import Entry, Sources, expand
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
@@ -54,14 +54,14 @@ def _verify_shard(entry: Entry, sidecar: Sidecar | None, limit: int, progress: P
             raise error
         problems.append(error)
 
-    survey, raw_size = Survey(), 0
+    anatomy, raw_size = Anatomy(), 0
     entry = entry._replace(info=entry.info or entry.location.store.stat(entry.location))
     stream = Stream.open(entry, sidecar)
     with contextlib.closing(stream.source) as source:
         guide = stream.guide()
         agrees = guide is not None
         try:
-            for block in scan(source, limit, note, index=guide, known_cut=stream.cut, survey=survey):
+            for block in scan(source, limit, note, index=guide, known_cut=stream.cut, anatomy=anatomy):
                 if guide and agrees:
                     listed = guide.offsets[block.first : block.first + len(block) + 1]
                     agrees = np.array_equal(listed, block.offsets + raw_size)
@@ -75,45 +75,45 @@ def _verify_shard(entry: Entry, sidecar: Sidecar | None, limit: int, progress: P
         if sidecar and not entry.is_stream():
             try:
                 _check_index(
-                    entry, sidecar, limit, survey, bool(guide and agrees and guide.summary.raw_size == raw_size)
+                    entry, sidecar, limit, anatomy, bool(guide and agrees and guide.summary.raw_size == raw_size)
                 )
             except (BadIndexError, CorruptError) as error:
                 problems.append(error)
-        reasons = _tensorflow_troubles(entry, survey, raw_size)
+        reasons = _tensorflow_troubles(entry, anatomy, raw_size)
         return problems + [IncompatibleError(source.location.url, reason) for reason in reasons]
 
 
-def _check_index(entry: Entry, sidecar: Sidecar, limit: int, survey: Survey, lengths_agree: bool) -> None:
+def _check_index(entry: Entry, sidecar: Sidecar, limit: int, anatomy: Anatomy, lengths_agree: bool) -> None:
     shard = Shard.open(entry, sidecar, limit)
     if shard.found is None:
         return
     seeker = shard.load(for_seeking=False)
-    if not lengths_agree or shard.summary.codec != survey.codec:
+    if not lengths_agree or shard.summary.codec != anatomy.codec:
         raise sidecar.error(entry.location, "lists other records than the shard holds")
     if seeker.layout is Layout.RESTARTS:
         _read_through(seeker)
-    elif seeker.index.summary.chunks and not _chunks_agree(seeker.index, survey):
+    elif seeker.index.summary.chunks and not _chunks_agree(seeker.index, anatomy):
         raise sidecar.error(entry.location, "lists other chunks than the shard holds")
 
 
-def _chunks_agree(index: Index, survey: Survey) -> bool:
-    starts, _, _, raw_sizes, crcs = survey.columns()
+def _chunks_agree(index: Index, anatomy: Anatomy) -> bool:
+    starts, _, _, raw_sizes, crcs = anatomy.columns()
     listed = index.chunk_starts[:-1], np.diff(index.chunk_offsets), index.chunk_crcs
-    return index.summary.layout is survey.layout and all(map(np.array_equal, listed, (starts, raw_sizes, crcs)))
+    return index.summary.layout is anatomy.layout and all(map(np.array_equal, listed, (starts, raw_sizes, crcs)))
 
 
 def _read_through(seeker: Seeker) -> None:
     deque(blocks_of([(seeker, 0, seeker.index.summary.records)], seeker.remote), maxlen=0)
 
 
-def _tensorflow_troubles(entry: Entry, survey: Survey, raw_size: int) -> Iterator[str]:
+def _tensorflow_troubles(entry: Entry, anatomy: Anatomy, raw_size: int) -> Iterator[str]:
     location = entry.location
     if location.store.is_mid_append(location):
         yield "an append is unfinished, and TensorFlow would read its tail: run `tfrfs repair` if its writer has died"
-    if survey.codec == "zlib" and survey.streams > 1:
-        yield f"TensorFlow would read only the first of its {survey.streams:,} zlib streams: run `tfrfs convert`"
-    is_one_stream = survey.streams == 1 and not (survey.has_members or survey.padded)
-    if survey.codec != "gzip" or survey.layout is Layout.MEMBERS or is_one_stream:
+    if anatomy.codec == "zlib" and anatomy.streams > 1:
+        yield f"TensorFlow would read only the first of its {anatomy.streams:,} zlib streams: run `tfrfs convert`"
+    is_one_stream = anatomy.streams == 1 and not (anatomy.has_members or anatomy.padded)
+    if anatomy.codec != "gzip" or anatomy.layout is Layout.MEMBERS or is_one_stream:
         return
     if entry.is_stream():  # It cannot be read a second time.
         yield "TensorFlow may stop early on gzip members that are not padded: verify it as a file, or convert it"

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from tfrfs.errors import ConflictError
 from tfrfs.format.detect import UNFINISHED_MARK
+from tfrfs.index.sidecar import default_location
 from tfrfs.parallel import ordered_map
-from tfrfs.records.sidecar import default_location
 from tfrfs.spark.folders import below, for_each, names_in, refuse_links, remove_all
 from tfrfs.storage.base import SIDE_FOLDER, Location
 

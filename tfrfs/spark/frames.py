@@ -24,9 +24,9 @@ def register(spark: SparkSession, *, storage_options: StorageOptions = None) -> 
     """
     if importlib.util.find_spec("pyspark.sql.datasource") is None:
         raise RuntimeError("Python data sources need Spark 4: use tfrfs.spark.read and tfrfs.spark.WriteJob here")
-    from tfrfs.spark.source import Source
+    from tfrfs.spark.source import TFRecordDataSource
 
-    class SessionSource(Source):
+    class SessionSource(TFRecordDataSource):
         session = Session.capture(spark, storage_options)
 
     spark.dataSource.register(SessionSource)

@@ -21,7 +21,7 @@ from tfrfs.spark.session import Session
 from tfrfs.spark.splits import Split
 
 
-class Source(DataSource):
+class TFRecordDataSource(DataSource):
     """`format("tfrfs")`. Spark is given a class and not an object, so `register` makes a subclass with a session."""
 
     session: ClassVar[Session]

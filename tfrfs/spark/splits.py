@@ -10,11 +10,11 @@ from typing import NamedTuple, TypeAlias
 from tfrfs.errors import BadIndexError, ConflictError, NotTFRecordError
 from tfrfs.format.frames import Block
 from tfrfs.format.index import Layout, Summary
+from tfrfs.index.scan import record_limit
+from tfrfs.index.sidecar import sidecars_for
 from tfrfs.parallel import ordered_map
-from tfrfs.records.scan import record_limit
-from tfrfs.records.shard import Shard, Shards
-from tfrfs.records.sidecar import sidecars_for
-from tfrfs.records.stream import stream_entries
+from tfrfs.read.shard import Shard, Shards
+from tfrfs.read.stream import stream_entries
 from tfrfs.spark.commit import MARK_PREFIX
 from tfrfs.spark.options import Options
 from tfrfs.spark.partitioning import Values, values_in

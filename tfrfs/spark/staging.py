@@ -8,10 +8,10 @@ import uuid
 from typing import NamedTuple, Self
 
 from tfrfs.format.frames import Block
-from tfrfs.records.writer import Writer
 from tfrfs.spark.commit import Commit, Part
 from tfrfs.spark.folders import below
 from tfrfs.spark.options import Options
+from tfrfs.write.writer import Writer
 
 _SUFFIXES = {"": "", "gzip": ".gz", "zlib": ".deflate"}  # Hadoop's readers go by these.
 _MOST_OPEN = 16

@@ -10,11 +10,11 @@ import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
-from tfrfs.records.mapped import Mapped
-from tfrfs.records.order import DEFAULT_BUFFER_SIZE, Order, Shuffle, integer, member
-from tfrfs.records.reader import Reader
-from tfrfs.records.shares import Share
+from tfrfs.read.mapped import Mapped
+from tfrfs.read.reader import Reader
 from tfrfs.storage.listing import Sources
+from tfrfs.training.order import DEFAULT_BUFFER_SIZE, Order, Shuffle, integer, member
+from tfrfs.training.shares import Share
 
 _STATE_VERSION = 1  # Raise it whenever equal settings would give another order.
 

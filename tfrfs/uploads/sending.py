@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any
 
-from tfrfs.records.reader import Reader
-from tfrfs.records.writer import Writer
+from tfrfs.read.reader import Reader
+from tfrfs.write.writer import Writer
 
 
 class _Outbox(deque[bytes]):

@@ -11,12 +11,12 @@ from fastcrc.crc32 import iscsi as crc32c
 from tfrfs.errors import ExampleError
 from tfrfs.format.example import Features, decode, encode
 from tfrfs.format.frames import Block
-from tfrfs.records.reader import Reader
-from tfrfs.records.sink import Sink
-from tfrfs.records.stream import read_blocks
+from tfrfs.read.reader import Reader
+from tfrfs.read.stream import read_blocks
 from tfrfs.storage.listing import Sources
 from tfrfs.storage.resolve import StorageOptions
 from tfrfs.uploads.streams import FileStream
+from tfrfs.write.sink import Sink
 
 LARGEST_WHOLE_FILE = 16 << 20
 PART_SIZE = 256 << 10  # Several copies of a part exist at once, and should stay in the CPU's cache.

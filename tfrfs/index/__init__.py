@@ -1,0 +1,1 @@
+"""Where an index lives, whether it belongs to its shard, and how one is built."""

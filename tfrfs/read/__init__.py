@@ -1,0 +1,1 @@
+"""Records out: as a stream, and by number."""

@@ -1,1 +1,0 @@
-"""Records in and out: streaming, seeking and writing, on top of format and storage."""

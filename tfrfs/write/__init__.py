@@ -1,0 +1,1 @@
+"""Records in: the writers, packing and copying, and the commit protocol."""
