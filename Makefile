@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := tfrfs tests benchmarks
 
-.PHONY: demo test interop lint bench fuzz
+.PHONY: demo test interop lint bench fuzz sweep
 
 demo: .venv/.base
 	$(BIN)/tfrfs pack --overwrite README.md docs build/demo.tfrecord.gz
@@ -24,6 +24,10 @@ lint: .venv/.test .venv/.interop .venv/.lint
 
 bench: .venv/.test .venv/.interop .venv/.bench seaweedfs
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# `make test` runs a seeded sample of this.
+sweep: .venv/.test
+	TFRFS_SWEEP=all $(BIN)/pytest -n auto --timeout 0 tests/storage/test_fault_sweep.py $(ARGS)
 
 fuzz: .venv/.test .venv/.fuzz
 	$(BIN)/python -m tests.fuzz $(or $(ARGS),-max_total_time=120)

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import time
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import servers
 from tests.proxy import proxying
+from tfrfs.storage import retry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -27,6 +29,14 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return (yield from pytest_runtest_makereport())
+
+
+@pytest.fixture(autouse=True)
+def waits(monkeypatch):
+    """The seconds of each back-off, which is cut to a hundredth."""
+    asked = []
+    monkeypatch.setattr(retry, "sleep", lambda seconds: (asked.append(seconds), time.sleep(seconds / 100)))
+    return asked
 
 
 @dataclass

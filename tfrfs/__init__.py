@@ -18,6 +18,7 @@ from tfrfs.operations.inspection import ShardInfo, info
 from tfrfs.operations.verification import verify
 from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read
+from tfrfs.storage.retry import RetryPolicy, set_retry_policy
 from tfrfs.training.order import Order
 from tfrfs.write.sharded_writer import ShardedWriter
 from tfrfs.write.writer import Writer
@@ -32,6 +33,7 @@ __all__ = [
     "Order",
     "PartialWriteError",
     "Reader",
+    "RetryPolicy",
     "ShardInfo",
     "ShardedWriter",
     "TFRecordError",
@@ -49,6 +51,7 @@ __all__ = [
     "read",
     "remove",
     "repair",
+    "set_retry_policy",
     "split",
     "verify",
 ]

@@ -199,12 +199,13 @@ def test_every_edit(place, suffix):
         assert_member_rules(place.get(name))
 
 
-def test_an_edit_that_loses_a_race_says_so(place):
-    url = write(place / "a.zz", OLD, **place.kw)
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_an_edit_that_loses_a_race_says_so(place, suffix):
+    url = write(place / f"a{suffix}", OLD, **place.kw)
     loser = tfrfs.Writer(url, "a", **place.kw)
     loser.write(b"lost")
     write(url, [b"won"], "a", **place.kw)
     with pytest.raises(tfrfs.ConflictError):
         loser.close()
     assert list(tfrfs.Reader(url, **place.kw)) == [*OLD, b"won"]
-    assert (place.names(), place.pending_uploads()) == ([".tfrfs/a.zz.idx", "a.zz"], [])
+    assert (place.names(), place.pending_uploads()) == ([f".tfrfs/a{suffix}.idx", f"a{suffix}"], [])

@@ -143,7 +143,8 @@ def crashed_append(path):
         import os, sys, tfrfs
         writer = tfrfs.Writer(sys.argv[1], "a")
         writer.write_many([os.urandom(1 << 20)] * 9)
-        os._exit(1)
+        tfrfs.storage.journal.end = lambda path: os._exit(1)
+        writer.close()
     """
     size = write(path, OLD).stat().st_size
     run_python(code, path)
@@ -157,7 +158,7 @@ def test_a_crashed_append_is_reported_and_survives_a_copy(tmp_path):
     assert list(tfrfs.Reader(path)) == OLD
     assert ["tfrfs repair" in str(problem) for problem in tfrfs.verify(path)] == [True]
     tfrfs.remove(path, [0])
-    assert parsed(path.read_bytes()) == OLD[1:] and os.listdir(path.parent / ".tfrfs") == ["a.idx"]
+    assert parsed(path.read_bytes()) == OLD[1:] and not list(path.parent.glob(".tfrfs/*.journal"))
 
 
 def test_a_journal_never_cuts_another_file(tmp_path):

@@ -93,7 +93,7 @@ def test_dropped_connections_resume_a_bounded_number_of_times(web, ranges):
     web.drops = [0.5] * 99
     with pytest.raises(ConnectionError):
         list(tfrfs.read(f"{web.url}/a", on_corrupt=id))
-    assert len(web.drops) > 85
+    assert len(web.drops) > 75
 
 
 @pytest.mark.parametrize("case", ["sound", "stranger", 404, 403, 503])

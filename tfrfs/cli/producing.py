@@ -15,6 +15,7 @@ from tfrfs.format.parser import too_large
 from tfrfs.parallel import ordered_map
 from tfrfs.read.stream import read_blocks
 from tfrfs.storage.base import redact
+from tfrfs.storage.fileobject import open_for_one_pass
 from tfrfs.storage.listing import Entry, every_file, expand
 from tfrfs.storage.resolve import Resolver
 from tfrfs.write.shard_set import ShardSet
@@ -48,7 +49,7 @@ def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int, **w
 
     def as_record(file: Entry) -> bytes:
         data = bytearray()
-        with contextlib.closing(file.location.store.stream(file.location, file.info)) as source:
+        with contextlib.closing(open_for_one_pass(file.location, file.info)) as source:
             for piece in source.pieces():
                 data += piece
                 if len(data) > max_record_size:
@@ -125,7 +126,7 @@ def repair(src: Any, dst: Any, as_json: bool, **writing: Any) -> None:
     Exits with 3 if data was lost. Without DST, only rolls back, and exits with 1 if damage remains.
     """
     shards = [entry.location for entry in expand(src, Resolver(writing["storage_options"]))]
-    rolled_back = [shard.url for shard in shards if shard.store.is_mid_append(shard)]
+    rolled_back = [shard.url for shard in shards if (found := shard.find()) and found.uncommitted]
     with console.progress("repairing") as progress:
         skipped = tfrfs.repair(shards, dst, progress=progress, **writing)
     lines = [f"{url}: rolled back an unfinished append" for url in rolled_back]

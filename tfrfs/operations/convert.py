@@ -11,7 +11,7 @@ from tfrfs.index.scan import OnCorrupt, Progress, record_limit
 from tfrfs.index.sidecar import IndexOption, sidecars_for
 from tfrfs.operations.plan import check_mode
 from tfrfs.read.stream import stream_entries
-from tfrfs.storage.base import Expect
+from tfrfs.storage.base import Expect, Traits
 from tfrfs.storage.listing import Entry, Sources, expand
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
 from tfrfs.write.output import Output
@@ -57,9 +57,9 @@ def convert(
 
     sidecars = sidecars_for(entries, True, resolver)
     blocks = stream_entries(entries, sidecars, record_limit(max_record_size), on_corrupt and note)
-    output = Output(location.store.stage(location, expect, held=False), packing, sidecar)
+    output = Output(location.store.stage(location, expect, Traits()), packing, sidecar)
     try:
-        output.stage.check()
+        location.require(expect)
         with contextlib.closing(blocks):
             for block in blocks:
                 output.add(block)
@@ -83,7 +83,9 @@ def repair(src: Sources, dst: Target | None = None, **options: Any) -> list[Corr
     resolver = Resolver(options.get("storage_options"), options.get("filesystem"))
     entries = expand(src, resolver)
     for entry in entries:
-        entry.location.store.recover(entry.location)
+        if (found := entry.location.find()) and found.uncommitted:
+            with entry.location.store.lock(entry.location):
+                pass
     skipped: list[CorruptError] = []
     if dst is None:
         limit = record_limit(options.get("max_record_size", DEFAULT_MAX_RECORD_SIZE))

@@ -10,6 +10,7 @@ from tfrfs.index.building import wants_restart_points
 from tfrfs.index.scan import Progress, record_limit, scan
 from tfrfs.index.sidecar import IndexOption, sidecars_for
 from tfrfs.read.shard import Shards
+from tfrfs.storage.fileobject import open_for_one_pass
 from tfrfs.storage.listing import Entry, Sources, expand
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
@@ -71,7 +72,7 @@ def describe(url: str, summary: Summary, indexed: bool) -> ShardInfo:
 
 def _describe_stream(entry: Entry, max_record_size: int, progress: Progress) -> ShardInfo:
     anatomy, records, raw_size = Anatomy(), 0, 0
-    source = entry.location.store.stream(entry.location, entry.info)
+    source = open_for_one_pass(entry.location, entry.info)
     with contextlib.closing(source):
         for block in scan(source, max_record_size, anatomy=anatomy):
             records, raw_size = records + len(block), raw_size + len(block.data)

@@ -14,7 +14,7 @@ from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import lazy_property, ordered_map
 from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import Shard
-from tfrfs.storage.base import Expect, Location
+from tfrfs.storage.base import Expect, Location, Traits
 from tfrfs.write.copying import NOTHING, copy_records
 from tfrfs.write.output import Output
 from tfrfs.write.shard_set import ShardSet, publish_together
@@ -84,7 +84,7 @@ class Plan:
 
         try:
             for location, packing, sidecar, pieces in self.products:
-                stage = location.store.stage(location, self._expect(location), held=True)
+                stage = location.store.stage(location, self._expect(location), Traits(copies=True))
                 outputs.append(Output(stage, packing, sidecar))
                 threads = min(_INDEXES_AHEAD, _threads(piece.shard.source.location for piece in pieces))
                 for piece, seeker in ordered_map(load, pieces, threads, threads):

@@ -108,7 +108,7 @@ def _read_through(seeker: Seeker) -> None:
 
 def _tensorflow_troubles(entry: Entry, anatomy: Anatomy, raw_size: int) -> Iterator[str]:
     location = entry.location
-    if location.store.is_mid_append(location):
+    if entry.info and entry.info.uncommitted:
         yield "an append is unfinished, and TensorFlow would read its tail: run `tfrfs repair` if its writer has died"
     if anatomy.codec == "zlib" and anatomy.streams > 1:
         yield f"TensorFlow would read only the first of its {anatomy.streams:,} zlib streams: run `tfrfs convert`"

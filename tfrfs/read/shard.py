@@ -18,7 +18,8 @@ from tfrfs.index.sidecar import Sidecar, fingerprint_of, truncation
 from tfrfs.parallel import ordered_map, usable_cores
 from tfrfs.read.frame_access import HELD_WHOLE
 from tfrfs.read.seeker import Seeker
-from tfrfs.storage.base import Source, pause
+from tfrfs.storage import retry
+from tfrfs.storage.base import Source
 from tfrfs.storage.listing import Entry
 
 _LOADED_BYTES = 1 << 30  # Indexes of about 130 million records.
@@ -64,7 +65,7 @@ class Shard:
                 if info.version == before.version and isinstance(error, BadIndexError | CorruptError):
                     if location.store.concurrency == 1 or attempt >= 3:
                         raise
-                    pause(attempt)
+                    retry.sleep(0.05 * 2**attempt)
         return shard
 
     @property

@@ -17,6 +17,7 @@ from tfrfs.index.scan import OnCorrupt, record_limit, scan
 from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for, truncation
 from tfrfs.parallel import ordered_map
 from tfrfs.storage.base import Source
+from tfrfs.storage.fileobject import open_for_one_pass
 from tfrfs.storage.listing import Entry, Sources, expand
 from tfrfs.storage.local import LocalStore
 from tfrfs.storage.resolve import Resolver, StorageOptions
@@ -114,10 +115,10 @@ class Stream(NamedTuple):
         location = entry.location
         try:
             # To compare a file object with its index, its size is needed.
-            source = location.store.stream(location, entry.info or (location.find() if sidecar else None))
+            source = open_for_one_pass(location, entry.info or (location.find() if sidecar else None))
             source.prefetch()
         except ConflictError:  # It changed since it was listed, and none of it has been used yet.
-            source = location.store.stream(location, None)
+            source = open_for_one_pass(location, None)
         summary = cut = None
         with contextlib.suppress(BadIndexError, ConflictError):
             if sidecar and (found := sidecar.summary(location)):

@@ -118,8 +118,8 @@ class Commit:
 
     def _move(self, part: Part) -> None:
         staged, target = below(self.folder, part.staged), below(self.folder, part.name)
-        self.folder.store.move(staged, target)
-        self.folder.store.move(default_location(staged), default_location(target))
+        self.folder.store.move(staged, target, "anything")
+        self.folder.store.move(default_location(staged), default_location(target), "anything")
 
     def _check_published(self, part: Part) -> None:
         found = below(self.folder, part.name).find()

@@ -4,40 +4,43 @@ import abc
 import contextlib
 import errno
 import mmap
+import os
 import posixpath
 import re
-import time
-import uuid
+import warnings
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias
 
 from tfrfs.errors import ConflictError
 from tfrfs.parallel import lazy_property, ordered_map
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from tfrfs.storage.write_ids import WriteId
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
 SIDE_FOLDER = ".tfrfs"
 EDGE = 1024
-ATTEMPTS = 6
 
+_NAME_IN_TEMPORARY = 200  # Bytes. With the id and the suffix, that stays within 255.
 _FIRST_PIECE = 2 << 20
 _PIECE = 4 << 20
 _PIECES_IN_FLIGHT = 8
 
 
 class FileInfo(NamedTuple):
-    """One version of a file. `size` is None for what can only be streamed. `head` may come free with the answer."""
+    """One version of a file. `size` is None for what can only be streamed.
+
+    `version` has the same `repr` in every process. `head` is the file's first bytes, where they came with the stat.
+    """
 
     size: int | None
     version: Hashable
     head: bytes | None = None
+    label: str | None = None  # As given to `Store.stage`, on stores that keep labels. Listings need not give it.
+    uncommitted: int = 0  # The bytes past `size` that an unfinished append has left.
 
 
-# What must be at the destination for a write to be published.
+# The precondition of a write: what must be at the destination for it to be published.
 Expect: TypeAlias = FileInfo | Literal["absent", "anything"]
 
 
@@ -59,8 +62,13 @@ class Location:
     def beside(self, *names: str) -> "Location":
         return self.at(posixpath.join(posixpath.dirname(self.path), *names))
 
-    def temporary(self) -> "Location":
-        return self.beside(SIDE_FOLDER, f"{uuid.uuid4().hex}.tmp")
+    def below(self, *names: str) -> "Location":
+        return self.at(posixpath.join(self.path, *names))
+
+    def temporary(self, write_id: str) -> "Location":
+        """Where a write stages this file. A file in a side folder is staged in that same folder."""
+        name = f"{os.fsencode(self.name)[:_NAME_IN_TEMPORARY].decode(errors='ignore')}.{write_id}.tmp"
+        return self.beside(name) if f"/{SIDE_FOLDER}/" in f"/{self.path}" else self.beside(SIDE_FOLDER, name)
 
     @lazy_property
     def identity(self) -> Hashable:
@@ -77,6 +85,19 @@ class Location:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
+    def require(self, expect: Expect) -> None:
+        """Raise unless the precondition holds now."""
+        if expect != "anything":
+            found = self.find()
+            if (found and found.version) != (None if expect == "absent" else expect.version):
+                raise self.refusal(expect)
+
+    def refusal(self, expect: Expect) -> Exception:
+        """The error for a precondition that failed."""
+        if expect == "absent":
+            return FileExistsError(errno.EEXIST, "the file exists", self.url)
+        return ConflictError(self.url, "someone else changed the file during this edit, which was not applied")
+
     def open(self, info: FileInfo | None = None) -> "Source":
         return self.store.open(self, info or self.store.stat(self))
 
@@ -84,68 +105,80 @@ class Location:
         with contextlib.closing(self.open()) as source:
             return b"".join(source.pieces())
 
-    def put(self, pieces: Iterable[Buffer], expect: Expect = "anything") -> None:
-        with self.staging(expect) as stage:
+    def put(self, pieces: Iterable[Buffer], expect: Expect = "anything", traits: "Traits | None" = None) -> None:
+        with self.staging(expect, traits) as stage:
             for piece in pieces:
                 stage.write(piece)
 
     @contextlib.contextmanager
-    def staging(self, expect: Expect = "anything", held: bool = False) -> Iterator["Stage"]:
+    def staging(self, expect: Expect = "anything", traits: "Traits | None" = None) -> Iterator["Stage"]:
         """Write a file that appears all at once, if the block ends cleanly."""
-        stage = self.store.stage(self, expect, held)
+        stage = self.store.stage(self, expect, traits or Traits())
         try:
             yield stage
             stage.finish()
             stage.publish()
-            stage.settle()
-        except BaseException:
-            stage.abort()
+        except BaseException as error:
+            with cleaning_up(error):
+                stage.abort()
             raise
 
 
+class Traits(NamedTuple):
+    """What a store should know of a file before it is written."""
+
+    like: Location | None = None  # A file that it must be as private as: in mode and owner, or in encryption key.
+    label: str | None = None  # Up to 64 ASCII characters, kept outside the file's bytes where the store can do that.
+    copies: bool = False  # Whether `Stage.copy` is going to be called.
+
+
 class Store(abc.ABC):
-    concurrency = 1  # How many requests are worth having in flight. Above 1, a request is slow and costs money.
+    """A tree of files, each of which is replaced only as a whole.
+
+    No answer comes from a cache, a failure is an OSError, and what may pass has been retried under the one policy. A
+    file written under a `FileInfo` precondition is an edit, and keeps the attributes of the version that it replaces.
+    """
+
+    concurrency = 1  # How many requests are worth having in flight.
+    is_remote = False  # Whether a request is slow, so that few large ones beat many small ones.
+    has_locks = False  # Whether `lock` keeps other writers out.
+    has_buckets = False  # Whether a path's first part names a bucket.
 
     @abc.abstractmethod
     def stat(self, location: Location) -> FileInfo:
-        """Never from a cache. Raises FileNotFoundError or IsADirectoryError."""
+        """Raises FileNotFoundError or IsADirectoryError."""
 
     @abc.abstractmethod
     def open(self, location: Location, info: FileInfo) -> "Source": ...
 
     @abc.abstractmethod
-    def stage(self, location: Location, expect: Expect, held: bool) -> "Stage":
-        """Begin a write. A `held` one frees its memory when finished, as it may wait long to be published."""
+    def stage(self, location: Location, expect: Expect, traits: Traits) -> "Stage": ...
 
     @abc.abstractmethod
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
         """Delete a file if it is there and, where the store can tell, is still `only`."""
 
-    def move(self, location: Location, target: Location) -> None:
-        """Give a file another name in this store, where it appears all at once. The server copies, if it can."""
-        with contextlib.closing(location.open()) as source, target.staging(held=True) as stage:
+    def move(self, location: Location, target: Location, expect: Expect) -> Hashable:
+        """Publish a staged file as `target`, and return its version there. Two processes may try the same move.
+
+        The staged file goes only once the target has it. Raises FileNotFoundError or ConflictError if it went before.
+        """
+        with contextlib.closing(location.open()) as source, target.staging(expect, Traits(copies=True)) as stage:
             stage.copy(source, 0, source.size)
         self.remove(location)
+        return stage.version
 
-    def stream(self, location: Location, info: FileInfo | None) -> "Source":
-        """A source that will only be read once, from start to end."""
-        return location.open(info)
+    def lock(self, location: Location) -> contextlib.AbstractContextManager[object]:
+        """Keep other writers of this file out, once any append that crashed is rolled back."""
+        return contextlib.nullcontext()
 
     def append(self, source: "Source") -> "Stage | None":
-        """A stage that extends `source` in place, if this store can do that safely."""
+        """A stage that extends `source` in place, if this store can do that safely. Publish it under `lock`."""
         return None
 
-    def is_mid_append(self, location: Location) -> bool:
-        """Whether the file has a tail that tfrfs hides, but other readers see."""
-        return False
-
-    def recover(self, location: Location) -> int:
-        """Undo an append that crashed. Return the bytes cut."""
-        return 0
-
     def files_under(self, folder: str) -> dict[str, FileInfo | None]:
-        """Every file below `folder`, by path. Raises FileNotFoundError if there is no such folder."""
-        raise FileNotFoundError(errno.ENOENT, "no such file", self.url_of(folder))
+        """Every file below `folder` by path, and none if it is missing. Side folders below it may be left out."""
+        return {}
 
     def glob(self, pattern: str) -> dict[str, FileInfo | None]:
         """Every match by path. Those of folders end in a slash."""
@@ -223,12 +256,16 @@ class Source(abc.ABC):
 
 
 class Stage(abc.ABC):
-    """A write in progress: `write` and `copy`, then `finish`, `publish` and `settle`. Or `abort`, at any point."""
+    """A write in progress, of which readers see nothing or all: `write` and `copy`, then `finish` and `publish`.
+
+    After any error, or at any other point, `abort`.
+    """
 
     def __init__(self, location: Location, expect: Expect) -> None:
         self.location = location
         self.expect = expect
-        self.superseded = False  # Whether, on publishing, a later edit was found to have built on this write.
+        self.write_id = WriteId.new()
+        self.version: Hashable = None  # Once published: as `stat` gives it. None if a later write has replaced it.
 
     @abc.abstractmethod
     def write(self, data: Buffer) -> None:
@@ -239,49 +276,34 @@ class Stage(abc.ABC):
         for piece in source.pieces(start, stop):
             self.write(piece)
 
-    @abc.abstractmethod
-    def finish(self) -> None:
+    def finish(self) -> None:  # noqa: B027
         """Do everything slow that can be done before the file appears."""
 
     @abc.abstractmethod
-    def publish(self) -> Hashable:
-        """Make the file appear, if what is there is as expected. Return its version, where the store is remote."""
-
-    def settle(self) -> None:  # noqa: B027
-        """Tidy up after publishing. The file has appeared even if this fails."""
+    def publish(self) -> None:
+        """Make the file appear if the precondition holds, and set `version`. If it has appeared, this returns."""
 
     @abc.abstractmethod
     def abort(self) -> None:
         """Leave nothing behind. Does nothing once published."""
 
-    def exclusive(self) -> contextlib.AbstractContextManager[object]:
-        """Keep other writers of this file out, on stores that have locks."""
-        return contextlib.nullcontext()
 
-    def check(self) -> None:
-        """Raise unless the destination is as expected now."""
-        if self.expect != "anything":
-            found = self.location.find()
-            if (found and found.version) != (None if self.expect == "absent" else self.expect.version):
-                raise self.refusal()
-
-    def refusal(self) -> Exception:
-        if self.expect == "absent":
-            return FileExistsError(errno.EEXIST, "the file exists", self.location.url)
-        return ConflictError(self.location.url, "someone else changed the file during this edit, which was not applied")
+@contextlib.contextmanager
+def after_publishing(location: Location, consequence: str = "but not tidied up") -> Iterator[None]:
+    """Turn an error into a warning. To raise would say that the data was not written, and invite a second append."""
+    try:
+        yield
+    except Exception as error:
+        warnings.warn(f"{location.url} was written, {consequence}: {error}", RuntimeWarning, stacklevel=2)
 
 
-def retrying(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Call `fn`, and call it again, a bounded number of times, while its connection fails."""
-    for attempt in range(ATTEMPTS - 1):
-        with contextlib.suppress(ConnectionError, TimeoutError):
-            return fn(*args, **kwargs)
-        pause(attempt)
-    return fn(*args, **kwargs)
-
-
-def pause(attempt: int) -> None:
-    time.sleep(0.05 * 2**attempt)
+@contextlib.contextmanager
+def cleaning_up(error: BaseException) -> Iterator[None]:
+    """Never let a failure to clean up hide `error`."""
+    try:
+        yield
+    except Exception as failure:
+        error.add_note(f"Staged data may be left, which `tfrfs repair` clears, as removing it failed too: {failure}")
 
 
 def redact(url: str) -> str:

@@ -9,9 +9,24 @@ import threading
 from collections.abc import Callable, Generator, Hashable
 from typing import Any
 
-from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Source, Stage, Store, redact
+from tfrfs.storage.base import (
+    Buffer,
+    Expect,
+    FileInfo,
+    Location,
+    Source,
+    Stage,
+    Store,
+    Traits,
+    redact,
+)
 
 _STEP = 1 << 20
+
+
+def open_for_one_pass(location: Location, info: FileInfo | None) -> Source:
+    """With no `info`, a file object is read on from where it stands, even if it could seek."""
+    return location.open(info or (FileInfo(None, None) if isinstance(location.store, FileObjectStore) else None))
 
 
 def locate_file_object(file: Any) -> Location:
@@ -35,16 +50,13 @@ class FileObjectStore(Store):
         return FileInfo(end - base, base)
 
     def open(self, location: Location, info: FileInfo) -> Source:
-        return StreamSource(location, self.file) if info.size is None else _SeekableSource(location, info, self.file)
-
-    def stream(self, location: Location, info: FileInfo | None) -> Source:
-        if info:
-            return self.open(location, info)
+        if info.size is not None:
+            return _SeekableSource(location, info, self.file)
         if _is_seekable(self.file) and self.file.tell() and self.file.tell() >= _position_and_end(self.file)[1]:
             raise ValueError(f"{location.url} stands at its end, where there is nothing to read: call seek(0) first")
         return StreamSource(location, self.file)
 
-    def stage(self, location: Location, expect: Expect, held: bool) -> Stage:
+    def stage(self, location: Location, expect: Expect, traits: Traits) -> Stage:
         if isinstance(expect, FileInfo):
             return _RewriteStage(location, expect, self.file)
         return StreamStage(location, self.file)
@@ -150,17 +162,13 @@ class StreamStage(Stage):
             self._send(self._held + piece[:-1])
             self._held = bytes(piece[-1:])
 
-    def finish(self) -> None:
-        pass
-
-    def publish(self) -> Hashable:
+    def publish(self) -> None:
         self._send(self._held)
         if hasattr(self._file, "flush"):
             self._file.flush()
         self._start = None
         if self._owned:
             self._file.close()
-        return None
 
     def abort(self) -> None:
         with contextlib.suppress(OSError, ValueError):  # The owner may have closed it already.
@@ -194,15 +202,12 @@ class _RewriteStage(Stage):
     def write(self, data: Buffer) -> None:
         self._buffer += data
 
-    def finish(self) -> None:
-        pass
-
-    def publish(self) -> Hashable:
+    def publish(self) -> None:
         self._file.seek(self._base)
         self._file.truncate()
         stream = StreamStage(self.location, self._file)
         stream.write(self._buffer)
-        return stream.publish()
+        stream.publish()
 
     def abort(self) -> None:
         self._buffer = bytearray()

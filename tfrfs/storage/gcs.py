@@ -12,16 +12,17 @@ import aiohttp
 from fastcrc.crc32 import iscsi as crc32c
 
 from tfrfs.parallel import Pipeline
-from tfrfs.storage.base import ATTEMPTS, EDGE, Buffer, Expect, FileInfo, Location, Source, Stage, retrying
+from tfrfs.storage.base import EDGE, Buffer, Expect, FileInfo, Location, Source, Stage, Traits, after_publishing
 from tfrfs.storage.objects import (
     WRITE_IDS,
     AsyncStore,
     ObjectStage,
     PreconditionFailed,
     restating_errors,
-    status_error,
     total_size,
 )
+from tfrfs.storage.retry import retrying, status_error
+from tfrfs.storage.write_ids import WriteId
 
 MOST_COMPOSED = 32
 
@@ -94,8 +95,8 @@ class GcsStore(AsyncStore):
             raise source.changed()
         return reply.body
 
-    def stage(self, location: Location, expect: Expect, held: bool) -> Stage:
-        return _ComposeStage(self, location, expect) if held else _Upload(self, location, expect)
+    def stage(self, location: Location, expect: Expect, traits: Traits) -> Stage:
+        return _ComposeStage(self, location, expect) if traits.copies else _Upload(self, location, expect)
 
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
         with contextlib.suppress(FileNotFoundError, PreconditionFailed):
@@ -163,7 +164,7 @@ class _Upload(_GcsStage):
         try:
             self._chunks.drain()
         except PreconditionFailed:
-            raise self.refusal() from None
+            raise self.location.refusal(self.expect) from None
 
     def _publish(self) -> Hashable:
         reply = self._send(self._buffer, last=True)
@@ -177,7 +178,7 @@ class _Upload(_GcsStage):
         headers = {"Content-Type": _BINARY}
         if last:
             headers["X-Goog-Hash"] = f"crc32c={base64.b64encode(self._crc.to_bytes(4)).decode()}"
-        for _ in range(ATTEMPTS):  # The server may keep less than it was sent, and says how much.
+        for _ in range(6):  # The server may keep less than it was sent, and says how much.
             span = f"{self._sent}-{stop - 1}" if self._sent < stop else "*"
             headers["Content-Range"] = f"bytes {span}/{stop if last else '*'}"
             rest = memoryview(chunk)[self._sent - start :]
@@ -235,10 +236,12 @@ class _ComposeStage(_GcsStage):
                 try:
                     self._components.append((joined, self._compose(group, joined, "anything")))
                 except PreconditionFailed:
-                    raise self.refusal() from None
+                    raise self.location.refusal(self.expect) from None
 
-    def settle(self) -> None:
-        self.abort()
+    def publish(self) -> None:
+        super().publish()
+        with after_publishing(self.location):
+            self.abort()
 
     def abort(self) -> None:
         if self._upload:
@@ -251,13 +254,14 @@ class _ComposeStage(_GcsStage):
         return self._pinned(lambda expect: self._compose(self._components, self.location, expect))
 
     def _new_temporary(self) -> Location:
-        self._temporaries.append(self.location.temporary())
+        self._temporaries.append(self.location.temporary(WriteId.new()))
         return self._temporaries[-1]
 
     def _close_upload(self) -> None:
         if self._upload:
             self._upload.finish()
-            self._components.append((self._upload.location, self._upload.publish()))
+            self._upload.publish()
+            self._components.append((self._upload.location, self._upload.version))
             self._upload = None
 
     def _compose(self, components: list[tuple[Location, Hashable]], target: Location, expect: Expect) -> str:

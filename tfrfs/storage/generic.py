@@ -13,7 +13,19 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
-from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Source, Stage, Store, redact, retrying
+from tfrfs.storage.base import (
+    Buffer,
+    Expect,
+    FileInfo,
+    Location,
+    Source,
+    Stage,
+    Store,
+    Traits,
+    after_publishing,
+    redact,
+)
+from tfrfs.storage.retry import retrying
 
 _VERSION_KEYS = ("size", "etag", "ETag", "generation", "ino", "mtime", "modify", "last_modified", "LastModified", "CRC")
 
@@ -23,7 +35,7 @@ class FsspecStore(Store):
         self._fs, self._pid = fs, os.getpid()
         self._lock = threading.RLock()
         if fs.async_impl and getattr(fs, "fs", fs).async_impl:
-            self.concurrency = 64
+            self.concurrency, self.is_remote = 64, True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._fs,)
@@ -59,7 +71,7 @@ class FsspecStore(Store):
             raise source.changed()
         return data
 
-    def stage(self, location: Location, expect: Expect, held: bool) -> Stage:
+    def stage(self, location: Location, expect: Expect, traits: Traits) -> Stage:
         return _TemporaryFileStage(self, location, expect)
 
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
@@ -67,10 +79,12 @@ class FsspecStore(Store):
             self.call("rm_file", location.path)  # Unlike rm, it never takes the name for a pattern.
         self.forget(location.path)
 
-    def move(self, location: Location, target: Location) -> None:
+    def move(self, location: Location, target: Location, expect: Expect) -> Hashable:
+        target.require(expect)
         self.call("makedirs", posixpath.dirname(target.path), exist_ok=True)
         self.rename(location.path, target.path)
         self.remove(location)
+        return self.stat(target).version
 
     def rename(self, path: str, target: str) -> None:
         """Move a file, or where that cannot be done, copy it."""
@@ -83,8 +97,6 @@ class FsspecStore(Store):
     def files_under(self, folder: str) -> dict[str, FileInfo | None]:
         self.fs.invalidate_cache()
         found = self.call("find", folder, detail=True)
-        if not found and not self.is_folder(folder):
-            return super().files_under(folder)
         return {path: self.listed(details) for path, details in found.items() if not path.endswith("/")}
 
     def glob(self, pattern: str) -> dict[str, FileInfo | None]:
@@ -136,7 +148,7 @@ class _TemporaryFileStage(Stage):
         if store.is_folder(location.path):
             raise IsADirectoryError(errno.EISDIR, "is a folder", location.url)
         self._store = store
-        self._temporary = location.temporary()
+        self._temporary = location.temporary(self.write_id)
         self._file: Any = None
 
     def write(self, data: Buffer) -> None:
@@ -149,14 +161,13 @@ class _TemporaryFileStage(Stage):
         self.write(b"")
         self._file.close()
 
-    def publish(self) -> Hashable:
+    def publish(self) -> None:
         store = self._store
-        self.check()
+        self.location.require(self.expect)
         store.rename(self._temporary.path, self.location.path)
-        return store.stat(self.location).version if store.concurrency > 1 else None
-
-    def settle(self) -> None:
-        self.abort()
+        with after_publishing(self.location):
+            self.version = store.stat(self.location).version
+            self.abort()
 
     def abort(self) -> None:
         file, self._file = self._file, None

@@ -8,14 +8,16 @@ from typing import Any
 
 import aiohttp
 
-from tfrfs.storage.base import ATTEMPTS, EDGE, Expect, FileInfo, Location, Source, Stage, Store, pause, retrying
-from tfrfs.storage.objects import AsyncStore, restating_errors, status_error, total_size
+from tfrfs.storage.base import EDGE, Expect, FileInfo, Location, Source, Stage, Store, Traits
+from tfrfs.storage.objects import AsyncStore, restating_errors, total_size
+from tfrfs.storage.retry import Backoff, retrying, status_error
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
 _STEP = 1 << 20
 
 
 class HttpStore(AsyncStore):
+    has_buckets = False
     # A web server has no listings.
     files_under, glob, is_folder = Store.files_under, Store.glob, Store.is_folder
 
@@ -59,7 +61,7 @@ class HttpStore(AsyncStore):
             finally:
                 self.fs.loop.call_soon_threadsafe(response.release)
 
-    def stage(self, location: Location, expect: Expect, held: bool) -> Stage:
+    def stage(self, location: Location, expect: Expect, traits: Traits) -> Stage:
         raise io.UnsupportedOperation(f"{location.url}: HTTP is only for reading")
 
     def has_sidecar(self, location: Location) -> bool:
@@ -80,7 +82,8 @@ class _UnrangedSource(Source):
         assert isinstance(store, HttpStore)
         if self.info.size == 0:
             return
-        for attempt in range(ATTEMPTS):
+        backoff = Backoff()
+        while True:
             try:
                 with store.get(self.location, None) as response:
                     if _described(response)[:2] != self.info[:2]:
@@ -92,11 +95,11 @@ class _UnrangedSource(Source):
                         if wanted:
                             yield wanted
                 return
-            except ConnectionError:
+            except ConnectionError as error:
                 unversioned = start and self.info[:2] == (None, (None, None))  # It could resume in another file.
-                if attempt == ATTEMPTS - 1 or unversioned:
+                if unversioned:
                     raise
-            pause(attempt)
+                backoff.wait(error)
 
 
 def _described(response: Any) -> FileInfo:

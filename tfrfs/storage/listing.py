@@ -96,10 +96,9 @@ def _search(location: Location) -> tuple[str, dict[str, FileInfo | None]]:
     """The folder where the search starts, and the files that it finds."""
     store, path = location.store, location.path
     if not glob.has_magic(path) or store.is_folder(path):
-        try:
-            return path, store.files_under(path)
-        except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, "no such file or folder", location.url) from None
+        if not (found := store.files_under(path)) and not store.is_folder(path):
+            raise FileNotFoundError(errno.ENOENT, "no such file or folder", location.url)
+        return path, found
     root = posixpath.dirname(path)
     while glob.has_magic(root) and not store.is_folder(root):  # A folder that exists is not a pattern.
         root = posixpath.dirname(root)

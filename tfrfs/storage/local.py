@@ -5,13 +5,24 @@ import errno
 import glob
 import os
 import posixpath
+import shutil
 import stat
-import uuid
 from collections.abc import Hashable, Iterator
 
 from tfrfs.parallel import Pipeline
 from tfrfs.storage import journal
-from tfrfs.storage.base import SIDE_FOLDER, Buffer, Expect, FileInfo, Location, Source, Stage, Store
+from tfrfs.storage.base import (
+    SIDE_FOLDER,
+    Buffer,
+    Expect,
+    FileInfo,
+    Location,
+    Source,
+    Stage,
+    Store,
+    Traits,
+    after_publishing,
+)
 from tfrfs.storage.fileobject import StreamSource, StreamStage
 from tfrfs.storage.local_source import LocalSource, version_of
 
@@ -19,6 +30,8 @@ _WORTH_A_THREAD = 256 << 10
 
 
 class LocalStore(Store):
+    has_locks = journal.HAS_LOCKS
+
     def stat(self, location: Location) -> FileInfo:
         status = _status(location)
         if not stat.S_ISREG(status.st_mode):
@@ -27,7 +40,9 @@ class LocalStore(Store):
         # writing may never stand still, and is then taken as it was last seen.
         for _ in range(100):
             if old := journal.read(_real(location.path)):
-                return FileInfo(old.size, (status.st_ino, old.size, old.mtime_ns))
+                return FileInfo(
+                    old.size, (status.st_ino, old.size, old.mtime_ns), uncommitted=status.st_size - old.size
+                )
             before, status = status, _status(location)
             if version_of(before) == version_of(status):
                 break
@@ -38,7 +53,7 @@ class LocalStore(Store):
             return StreamSource(location, open(location.path, "rb"), owned=True)
         return LocalSource(location, info)
 
-    def stage(self, location: Location, expect: Expect, held: bool) -> Stage:
+    def stage(self, location: Location, expect: Expect, traits: Traits) -> Stage:
         found = location.find()
         if found and found.size is None:  # A pipe or a device, which a rename would destroy.
             return StreamStage(location, open(location.path, "wb"), owned=True)
@@ -48,39 +63,39 @@ class LocalStore(Store):
         # A journal knows its file by content, which an empty one lacks. Other names of a file would miss the journal.
         if not source.size or os.stat(source.location.path).st_nlink > 1:
             return None
-        with contextlib.ExitStack() as lock:
-            if not lock.enter_context(journal.locked(_real(source.location.path), source.location.url)):
-                return None
-            return _AppendStage(source, lock)
+        return _AppendStage(source.location, source.info) if self.has_locks else None
 
-    def is_mid_append(self, location: Location) -> bool:
-        return journal.read(_real(location.path)) is not None
-
-    def recover(self, location: Location) -> int:
-        if not self.is_mid_append(location):
-            return 0
-        path = _real(location.path)
-        with journal.locked(path, location.url):
-            return journal.roll_back(path)
+    @contextlib.contextmanager
+    def lock(self, location: Location) -> Iterator[None]:
+        found = location.find()
+        if found and found.size is None:
+            yield
+            return
+        with journal.locked(_real(location.path), location.url):
+            journal.roll_back(_real(location.path))
+            yield
 
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(location.path)
             journal.sync_folder_of(location.path)
 
-    def move(self, location: Location, target: Location) -> None:
+    def move(self, location: Location, target: Location, expect: Expect) -> Hashable:
+        target.require(expect)
         os.makedirs(os.path.dirname(target.path), exist_ok=True)
         try:
             os.replace(location.path, target.path)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-            super().move(location, target)
+            super().move(location, target, expect)
         journal.sync_folder_of(target.path)
+        return self.stat(target).version
 
     def files_under(self, folder: str) -> dict[str, FileInfo | None]:
         def fail(error: OSError) -> None:
-            raise error
+            if not isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise error
 
         found: dict[str, FileInfo | None] = {}
         for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
@@ -157,28 +172,19 @@ class _FileStage(Stage):
 class _RenameStage(_FileStage):
     def __init__(self, location: Location, expect: Expect) -> None:
         super().__init__(location, expect)
-        in_side_folder = os.path.basename(os.path.dirname(self._path)) == SIDE_FOLDER
-        beside = os.path.dirname(self._path) if in_side_folder else self._path
-        self._temporary = journal.side_path(beside, f"{uuid.uuid4().hex}.tmp")
+        self._temporary = location.at(self._path).temporary(self.write_id).path
         self._descriptor = journal.create(self._temporary, os.O_WRONLY | os.O_EXCL)
         with contextlib.suppress(OSError):  # A private file stays private, even while staged.
             os.chmod(self._temporary, stat.S_IMODE(os.stat(self._path).st_mode))
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        with journal.locked(self._path, self.location.url):
-            journal.roll_back(self._path)
-            yield
-
-    def publish(self) -> Hashable:
-        self.check()
+    def publish(self) -> None:
+        self.location.require(self.expect)
         if self.expect != "absent" or not self._link():
             os.replace(self._temporary, self._path)
-        return None
-
-    def settle(self) -> None:
-        journal.discard(self._temporary)
-        journal.sync_folder_of(self._path)
+        with after_publishing(self.location):
+            self.version = self.location.store.stat(self.location).version
+            journal.discard(self._temporary)
+            journal.sync_folder_of(self._path)
 
     def abort(self) -> None:
         try:
@@ -191,48 +197,31 @@ class _RenameStage(_FileStage):
         try:
             os.link(self._temporary, self._path)
         except FileExistsError:
-            raise self.refusal() from None
+            raise self.location.refusal(self.expect) from None
         except OSError:  # This filesystem has no hard links.
             return False
         return True
 
 
-class _AppendStage(_FileStage):
-    """Holds the lock throughout. Removing the journal is what publishes."""
+class _AppendStage(_RenameStage):
+    """Stages the new bytes, and copies them to the file's end under a journal. Removing that is what publishes."""
 
-    def __init__(self, source: Source, lock: contextlib.ExitStack) -> None:
-        super().__init__(source.location, source.info)
-        journal.roll_back(self._path)
-        self.check()
-        self._descriptor = os.open(self._path, os.O_WRONLY)
+    def publish(self) -> None:
+        self.location.require(self.expect)
         try:
-            os.lseek(self._descriptor, 0, os.SEEK_END)
             journal.begin(self._path)
-        except BaseException:
-            self._close()
+            with open(self._temporary, "rb") as tail, open(self._path, "ab") as file:
+                shutil.copyfileobj(tail, file)
+                file.flush()
+                os.fsync(file.fileno())
             journal.end(self._path)
+        except BaseException:
+            journal.roll_back(self._path)
             raise
-        self._lock: contextlib.ExitStack | None = lock.pop_all()
-
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        yield
-        self.abort()
-
-    def publish(self) -> Hashable:
-        self.check()
-        journal.end(self._path)
-        return None
-
-    def settle(self) -> None:
-        journal.sync_folder_of(journal.side_path(self._path, "journal"))
-
-    def abort(self) -> None:
-        lock, self._lock = self._lock, None
-        if lock:
-            with lock:
-                self._close()
-                journal.roll_back(self._path)
+        with after_publishing(self.location):
+            self.version = self.location.store.stat(self.location).version
+            journal.sync_folder_of(journal.side_path(self._path, "journal"))
+            journal.discard(self._temporary)
 
 
 def _status(location: Location) -> os.stat_result:

@@ -6,13 +6,15 @@ import io
 import threading
 from collections.abc import Hashable
 
-from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Stage
+from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Stage, Traits
 from tfrfs.storage.generic import FsspecStore
 
 _PUBLISHING = threading.RLock()
 
 
 class MemoryStore(FsspecStore):
+    has_locks = True
+
     def stat(self, location: Location) -> FileInfo:
         file = self.fs.store.get(location.path)
         if file is None:
@@ -21,8 +23,11 @@ class MemoryStore(FsspecStore):
             raise FileNotFoundError(errno.ENOENT, "no such file", location.url)
         return FileInfo(file.size, (id(file), file.created, file.size))
 
-    def stage(self, location: Location, expect: Expect, held: bool) -> Stage:
+    def stage(self, location: Location, expect: Expect, traits: Traits) -> Stage:
         return _Stage(self, location, expect)
+
+    def lock(self, location: Location) -> contextlib.AbstractContextManager[object]:
+        return _PUBLISHING
 
     def identity(self, path: str) -> Hashable:
         return MemoryStore, id(self.fs.store), path
@@ -37,19 +42,13 @@ class _Stage(Stage):
     def write(self, data: Buffer) -> None:
         self._buffer.write(data)
 
-    def finish(self) -> None:
-        pass
-
-    def exclusive(self) -> contextlib.AbstractContextManager[object]:
-        return _PUBLISHING
-
-    def publish(self) -> Hashable:
+    def publish(self) -> None:
         with _PUBLISHING:
-            self.check()
+            self.location.require(self.expect)
             data = self._buffer.getvalue()
             self._buffer.close()  # The file then owns the bytes alone, and need not copy them.
             self._store.fs.pipe_file(self.location.path, data)
-        return None
+            self.version = self._store.stat(self.location).version
 
     def abort(self) -> None:
         self._buffer.close()

@@ -26,6 +26,7 @@ class PreconditionFailed(OSError):
 
 
 class AsyncStore(FsspecStore):
+    is_remote = has_buckets = True
     move = Store.move  # Objects have no rename.
 
     def run(self, coroutine: Callable[..., Awaitable[R]], *args: Any, **kwargs: Any) -> R:
@@ -57,28 +58,28 @@ class ObjectStage(Stage):
                 earlier = self._published()[0].split()
         return {WRITE_IDS: " ".join([self._write_id, *earlier][:_KEPT_IDS])}
 
-    def publish(self) -> Hashable:
+    def publish(self) -> None:
         try:
-            return self._publish()
+            self.version = self._publish()
         except Exception as error:
             # The request may have worked though its reply was lost. A retry then fails against our own object.
-            if version := self._version_if_applied():
-                return version
+            if self._was_applied():
+                return
             vanished = isinstance(error, FileNotFoundError) and not isinstance(self.expect, str)
             if isinstance(error, PreconditionFailed) or vanished:
-                raise self.refusal() from None
+                raise self.location.refusal(self.expect) from None
             raise
         finally:
             self._forget(self.location.path)
 
-    def _version_if_applied(self) -> Hashable:
-        """The version that is there now, if it is this write or was edited from it."""
+    def _was_applied(self) -> bool:
+        """Whether the object that is there now is this write, or was edited from it."""
         with contextlib.suppress(Exception):
             write_ids, version = self._published()
             if self._write_id in write_ids:
-                self.superseded = not write_ids.startswith(self._write_id)
-                return version
-        return None
+                self.version = version if write_ids.startswith(self._write_id) else None
+                return True
+        return False
 
     def _pinned(self, send: Callable[[Expect], R]) -> R:
         """Publish by a request that names the version it replaces, even in a plain overwrite.
@@ -90,7 +91,7 @@ class ObjectStage(Stage):
                 return send(self.location.find() or "absent")
             except OSError as error:
                 # Otherwise a rival came between, or the server or the credentials allow no look or no condition.
-                if isinstance(error, ConnectionError) or self._version_if_applied():
+                if isinstance(error, ConnectionError) or self._was_applied():
                     raise
         return send(self.expect)
 
@@ -100,13 +101,6 @@ class ObjectStage(Stage):
     @abc.abstractmethod
     def _published(self) -> tuple[str, Hashable]:
         """The write ids and the version of the object that is there now."""
-
-
-def status_error(status: int, detail: str, url: str) -> OSError:
-    """The built-in error for an HTTP status. It is a ConnectionError if trying again may help."""
-    number = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}.get(status, errno.EIO)
-    kind = ConnectionError if status in (408, 429, 500, 502, 503, 504) else OSError  # It picks a subclass by number.
-    return kind(number, f"HTTP {status} {detail}", url)
 
 
 @contextlib.contextmanager

@@ -15,8 +15,9 @@ from s3fs.errors import translate_boto_error
 
 from tfrfs.errors import ConflictError
 from tfrfs.parallel import Pipeline, Workers
-from tfrfs.storage.base import EDGE, Buffer, Expect, FileInfo, Location, Source, Stage, retrying
-from tfrfs.storage.objects import WRITE_IDS, AsyncStore, ObjectStage, PreconditionFailed, status_error, total_size
+from tfrfs.storage.base import EDGE, Buffer, Expect, FileInfo, Location, Source, Stage, Traits
+from tfrfs.storage.objects import WRITE_IDS, AsyncStore, ObjectStage, PreconditionFailed, total_size
+from tfrfs.storage.retry import retrying, status_error
 
 MIB = 1 << 20
 SMALLEST_PART = 5 * MIB
@@ -125,8 +126,8 @@ class S3Store(AsyncStore):
         data: bytes = reply["Body"]
         return data
 
-    def stage(self, location: Location, expect: Expect, held: bool) -> Stage:
-        return _Upload(self, location, expect, held)
+    def stage(self, location: Location, expect: Expect, traits: Traits) -> Stage:
+        return _Upload(self, location, expect)
 
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
         with contextlib.suppress(FileNotFoundError, PreconditionFailed):
@@ -140,9 +141,9 @@ class S3Store(AsyncStore):
 class _Upload(ObjectStage):
     """One PUT for a small object, and otherwise a multipart upload whose parts go up, or are copied, concurrently."""
 
-    def __init__(self, store: S3Store, location: Location, expect: Expect, held: bool) -> None:
+    def __init__(self, store: S3Store, location: Location, expect: Expect) -> None:
         super().__init__(store, location, expect)
-        self._store, self._held = store, held
+        self._store = store
         self._buffer: list[memoryview] = []
         self._buffered = 0
         self._creation: Future[Any] | None = None
@@ -175,7 +176,7 @@ class _Upload(ObjectStage):
         super().copy(source, start, stop)
 
     def finish(self) -> None:
-        if self._creation or (self._held and self._buffered):
+        if self._creation:
             if self._buffered:
                 self._send_buffer()
             self._parts += self._transfers.drain()

@@ -1,9 +1,7 @@
 """One shard being made, from new blocks and from ranges of other shards. Every write and edit goes through here."""
 
-import contextlib
-import warnings
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +15,7 @@ from tfrfs.format.index import EDGE, Fingerprint, IndexBuilder, Layout
 from tfrfs.index.sidecar import Sidecar, default_location
 from tfrfs.parallel import Pipeline, usable_cores
 from tfrfs.read.seeker import Seeker
-from tfrfs.storage.base import ATTEMPTS, Expect, FileInfo, Location, Source, Stage
+from tfrfs.storage.base import Expect, FileInfo, Location, Source, Stage, after_publishing
 
 _BATCH = BLOCK_SIZE // 2
 _HUGE = 8 * BLOCK_SIZE
@@ -133,31 +131,21 @@ class Output:
     def publish(self) -> None:
         """Drop the old index, publish the data, publish the index: no crash pairs a shard with another's index."""
         stage = self.stage
-        with stage.exclusive():
+        with self.location.store.lock(self.location):
             # Seen before the check, so that a rival who passes it first keeps its own index.
             outdated = self._companions()
-            stage.check()
+            self.location.require(stage.expect)
             for location, info in outdated:
                 location.store.remove(location, None if stage.expect == "anything" else info)
-            version = stage.publish()
+            stage.publish()
             self.published = True
-            with self._afterwards("but not tidied up"):
-                stage.settle()
-            if self._sidecar and not stage.superseded:
-                with self._afterwards("but not its index, which `tfrfs index` can make"):
-                    self._publish_index(self._sidecar.location, version)
+            if self._sidecar and (stage.version or not self.location.store.is_remote):
+                with after_publishing(self.location, "but not its index, which `tfrfs index` can make"):
+                    self._publish_index(self._sidecar.location, stage.version)
 
     def abort(self) -> None:
         self._packer.close()
         self.stage.abort()
-
-    @contextlib.contextmanager
-    def _afterwards(self, consequence: str) -> Iterator[None]:
-        """To raise now would tell the caller that the data was not written, and invite a second append."""
-        try:
-            yield
-        except Exception as error:
-            warnings.warn(f"{self.location.url} was written, {consequence}: {error}", RuntimeWarning, stacklevel=2)
 
     def _companions(self) -> list[tuple[Location, FileInfo]]:
         """The files that describe the old content, and would be wrong about the new."""
@@ -174,7 +162,7 @@ class Output:
     def _publish_index(self, location: Location, version: Hashable) -> None:
         """Remote stores have no lock, so there we replace only an index that we saw while the shard was still ours."""
         expect: Expect = "absent" if self.location.store.concurrency > 1 and location.path else "anything"
-        for _ in range(ATTEMPTS):
+        for _ in range(6):
             try:
                 return location.put([self._encoded_index], expect)
             except (FileExistsError, ConflictError):

@@ -1,12 +1,13 @@
 """Numbered shards that are staged one by one and published together."""
 
 import errno
+import functools
 import glob
 import os
 import re
 import string
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tfrfs.errors import PartialWriteError
 from tfrfs.format.detect import UNFINISHED_MARK
@@ -102,7 +103,8 @@ def publish_together(*waves: Sequence[Output]) -> None:
     outputs = [output for wave in waves for output in wave]
     threads = min(_PUBLISHED_AT_ONCE, max((output.location.store.concurrency for output in outputs), default=1))
     tasks: Pipeline[None] = Pipeline(threads)
-    steps = [[output.stage.check for output in outputs], *([output.publish for output in wave] for wave in waves)]
+    checks = [functools.partial(output.location.require, output.stage.expect) for output in outputs]
+    steps: list[Sequence[Callable[[], None]]] = [checks, *([output.publish for output in wave] for wave in waves)]
     try:
         try:
             for step in steps:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, Packing
 from tfrfs.format.frames import Block, Offsets
+from tfrfs.storage.base import Traits
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
 from tfrfs.write.output import Output
 from tfrfs.write.shard_set import ShardSet
@@ -56,7 +57,7 @@ class ShardedWriter(Sink):
     def _start_shard(self) -> None:
         location = self._set.location(len(self._outputs))
         sidecar = self._set.sidecar(location)
-        stage = location.store.stage(location, "absent" if self._exclusive else "anything", held=True)
+        stage = location.store.stage(location, "absent" if self._exclusive else "anything", Traits(copies=True))
         self._outputs.append(Output(stage, self._packing, sidecar))
 
     def _add(self, block: Block) -> None:

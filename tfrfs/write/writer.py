@@ -9,7 +9,7 @@ from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, Block
 from tfrfs.index.scan import record_limit
 from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
 from tfrfs.read.shard import Shard
-from tfrfs.storage.base import Expect, FileInfo, Location
+from tfrfs.storage.base import Expect, FileInfo, Location, Traits
 from tfrfs.storage.listing import Entry
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
 from tfrfs.write.copying import copy_records
@@ -54,9 +54,9 @@ class Writer(Sink):
         with self._aborting():
             if existing is None:
                 expect: Expect = "anything" if mode == "w" else "absent"
-                self._outputs.append(Output(location.store.stage(location, expect, held=False), packing, sidecar))
+                self._outputs.append(Output(location.store.stage(location, expect, Traits()), packing, sidecar))
                 with contextlib.suppress(PermissionError):  # Fail before the work. Publishing decides in the end.
-                    self._outputs[0].stage.check()
+                    location.require(expect)
                 return
             shard = _open_for_append(location, existing, sidecar, record_limit(max_record_size))
             if shard.source.size:
@@ -70,7 +70,9 @@ class Writer(Sink):
             self._outputs.append(Output(stage, packing, sidecar))
             self._outputs[0].extend_in_place(seeker)
         else:
-            self._outputs.append(Output(store.stage(source.location, source.info, held=True), packing, sidecar))
+            self._outputs.append(
+                Output(store.stage(source.location, source.info, Traits(copies=True)), packing, sidecar)
+            )
             copy_records(self._outputs[0], seeker, 0, records)
 
     def _add(self, block: Block) -> None:
