@@ -8,14 +8,18 @@ import pickle
 import random
 import sys
 import tarfile
+import tracemalloc
 import zipfile
 import zlib
 
 import cramjam
+import pyarrow as pa
 import pytest
+from click.testing import CliRunner
 
 import tfrfs
 from tests.reference import framed, make_records, noise, write
+from tfrfs.cli import cli
 from tfrfs.read import frame_access
 
 RECORDS = make_records(400)
@@ -34,6 +38,12 @@ def hadoop(compress):
     return encode
 
 
+def tensorflow_snappy(data):
+    blocks = [bytes(cramjam.snappy.compress_raw(data[at : at + 9000])) for at in range(0, len(data), 9000)]
+    return b"".join(len(block).to_bytes(4) + block for block in blocks)
+
+
+SNAPPY_IDENTIFIER = b"\xff\x06\0\0sNaPpY"
 CODECS = {
     "gzip": gzip.compress,
     "zlib": zlib.compress,
@@ -42,6 +52,9 @@ CODECS = {
     "zstd": lambda data: bytes(cramjam.zstd.compress(data)),
     "hadoop-snappy": hadoop(cramjam.snappy.compress_raw),
     "hadoop-lz4": hadoop(lambda data: cramjam.lz4.compress_block(data, store_size=False)),
+    "lz4-frame": lambda data: bytes(cramjam.lz4.compress(data)),
+    "snappy-frame": lambda data: bytes(cramjam.snappy.compress(data)) or SNAPPY_IDENTIFIER,
+    "tensorflow-snappy": tensorflow_snappy,
 }
 
 
@@ -65,7 +78,8 @@ def test_streams_may_be_joined_empty_or_cut_through_records(tmp_path, codec, hel
 def test_cuts_flips_and_trailing_bytes_in_each_codec(codec):
     data = CODECS[codec](framed(RECORDS[:8]))
     flips = [data[:n] + bytes([data[n] ^ 4]) + data[n + 1 :] for n in range(len(data))]
-    for damaged in [*(data[:n] for n in range(1, len(data))), data + b"junk!", *flips]:
+    cuts = [data[:n] for n in range(1, len(data)) if data[:n] != SNAPPY_IDENTIFIER]  # That alone is an empty stream.
+    for damaged in [*cuts, data + b"junk!", *flips]:
         got, errors = [], []
         try:
             got.extend(tfrfs.read(io.BytesIO(damaged)))
@@ -75,6 +89,54 @@ def test_cuts_flips_and_trailing_bytes_in_each_codec(codec):
         assert got == RECORDS[: len(got)]
         salvaged = list(tfrfs.read(io.BytesIO(damaged), on_corrupt=errors.append))
         assert set(got) <= set(salvaged) <= set(RECORDS) and (errors or len(salvaged) == 8)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), {"gzip": "gzip", "bz2": "bz2", "zstd": "zstd", "lz4": "lz4-frame"}.items(), ids=str
+)
+def test_arrows_streams_which_ray_writes(tmp_path, name, codec):
+    records = RECORDS + noise(3, 200_000)
+    with pa.output_stream(tmp_path / "a", compression=name) as stream:
+        stream.write(framed(records))
+    assert list(tfrfs.read(tmp_path / "a")) == records
+    assert tfrfs.info(tmp_path / "a")[0].compression == codec
+    assert CliRunner().invoke(cli, ["count", str(tmp_path / "a")]).output == "403\n"
+
+
+def test_brotli_has_no_signature_so_the_refusal_mentions_it():
+    with pytest.raises(tfrfs.NotTFRecordError, match="Brotli"):
+        next(tfrfs.read(io.BytesIO(pa.compress(FRAMES, "brotli", asbytes=True))))
+
+
+@pytest.mark.parametrize("codec", ["lz4-frame", "snappy-frame", "tensorflow-snappy"])
+def test_memory_does_not_grow_with_the_stream(codec):
+    data = CODECS[codec](framed([bytes(1 << 16)]) * 1500)
+    tracemalloc.start()
+    count = sum(1 for _ in tfrfs.read(io.BytesIO(data)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 1500 and peak < 20 << 20
+
+
+@pytest.mark.parametrize("codec", ["lz4-frame", "snappy-frame"])
+def test_reading_resumes_at_the_stream_after_a_damaged_one(codec):
+    first, second = bytearray(CODECS[codec](framed(RECORDS[:200]))), CODECS[codec](framed(RECORDS[200:]))
+    first[500] ^= 1
+    errors = []
+    assert list(tfrfs.read(io.BytesIO(first + second), on_corrupt=errors.append))[-200:] == RECORDS[200:] and errors
+
+
+def test_a_snappy_block_that_claims_gigabytes_is_refused():
+    claim = b"\xff\xff\xff\xff\x0f\0a"
+    with pytest.raises(tfrfs.CorruptError, match="claims 4,294,967,295 bytes"):
+        list(tfrfs.read(io.BytesIO(tensorflow_snappy(FRAMES) + len(claim).to_bytes(4) + claim)))
+
+
+@pytest.mark.parametrize("codec", ["hadoop-snappy", "hadoop-lz4", "tensorflow-snappy"])
+def test_codecs_without_a_magic_number_are_told_apart(codec):
+    for size in [*range(300), 4080, 8984]:
+        for record in (bytes(size), random.Random(size).randbytes(size)):
+            assert tfrfs.info(io.BytesIO(CODECS[codec](framed([record]))))[0].compression == codec
 
 
 LONG = make_records(5000, 0, 2000) + noise(12, 200_000) + make_records(2000, 0, 2000, seed=1)
@@ -143,6 +205,7 @@ STRANGERS = {
         gzip.compress(FRAMES).decode(errors="replace").encode(),
     ],
     "Portable Network": [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + random.Random(0).randbytes(99)],
+    "seems to be: .*(MP4|MPEG)": [b"\0\0\0\x20ftypisom\0\0\2\0isomiso2avc1mp41" + random.Random(0).randbytes(99)],
     "neither a record header": [b"\xee\x97\xfe\xfd" * 99],
 }
 

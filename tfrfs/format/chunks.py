@@ -29,7 +29,7 @@ WBITS = {"gzip": 31, "zlib": 15, "raw": -15}
 INFLATE_ERRORS = (deflate.DeflateError, isal_zlib.error, zlib_ng.error)
 
 _SUFFIXES = {"gz": "gzip", "gzip": "gzip", "zz": "zlib", "zlib": "zlib", "deflate": "zlib"}
-_READ_ONLY_SUFFIXES = {"zst", "zstd", "bz2", "xz", "snappy", "lz4"}
+_READ_ONLY_SUFFIXES = {"zst", "zstd", "bz2", "xz", "snappy", "sz", "lz4"}
 _PROBE = 256 << 10
 _SAMPLE = 4 << 10
 _WORTHWHILE = 0.98  # A chunk that stays above this share of its size is stored.

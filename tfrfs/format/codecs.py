@@ -210,7 +210,7 @@ class Decompression:
 
     def _resynchronise(self) -> Events:
         window, codec = self._window, self._codec
-        if codec not in MAGICS:  # Nothing marks the start of a Hadoop block.
+        if codec not in MAGICS:  # Nothing marks the start of Hadoop's or TensorFlow's blocks.
             window.skip(1 << 62)
             return
         while window.seek_pattern(_DEFLATE_RESUMES.get(codec, MAGICS[codec]), LONGEST_MAGIC):

@@ -1,8 +1,9 @@
 """One step at a time through a single compressed stream, with bounded output, for each codec's library."""
 
+import contextlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,20 +14,25 @@ from tfrfs.format.chunks import LARGEST_CHUNK_SIZE, WBITS
 from tfrfs.format.frames import BLOCK_SIZE, Buffer, count_sound, find_frames
 from tfrfs.format.window import Fault, Window
 
+_SKIPPABLE_FRAME = rb"[\x50-\x5f]\x2a\x4d\x18"  # zstd and LZ4 share it. A file that starts with one is taken for zstd.
+_SNAPPY_IDENTIFIER = b"\xff\x06\0\0sNaPpY"
 MAGICS = {
     "gzip": re.compile(rb"\x1f\x8b\x08"),
     "bz2": re.compile(rb"BZh[1-9]"),
     "xz": re.compile(rb"\xfd7zXZ\0"),
-    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"),
+    "zstd": re.compile(rb"\x28\xb5\x2f\xfd|" + _SKIPPABLE_FRAME),
+    "lz4-frame": re.compile(rb"\x04\x22\x4d\x18|" + _SKIPPABLE_FRAME),
+    "snappy-frame": re.compile(_SNAPPY_IDENTIFIER),
     # Deflate with any window size, no preset dictionary, and the header's check bits.
     "zlib": re.compile(b"|".join(re.escape(n.to_bytes(2)) for n in range(0, 1 << 15, 31) if n & 0x0F20 == 0x0800)),
 }
-LONGEST_MAGIC = 6
+LONGEST_MAGIC = len(_SNAPPY_IDENTIFIER)
 
 _INPUT_STEP = 256 << 10
 _LIBRARY_STEP = 64 << 10  # These libraries drop a call's output when it fails, so their calls are kept small.
 _XZ_MEMORY = 256 << 20  # Four times what the highest preset needs.
 _LARGEST_HADOOP_CHUNK = 64 << 20  # Hadoop's default is 256 KiB.
+_LARGEST_SNAPPY_BLOCK = 256 << 20  # TensorFlow's blocks hold 256 KiB, or else one whole record.
 
 
 class Truncated(Exception):
@@ -67,7 +73,13 @@ def decompressor_for(codec: str) -> Decompressor:
             from backports import zstd
 
         return _LibraryDecompressor(zstd.ZstdDecompressor(), zstd.ZstdError)
-    return _HadoopBlock(codec)
+    if codec == "lz4-frame":
+        import lz4.frame  # type: ignore[import-untyped]
+
+        return _LibraryDecompressor(lz4.frame.LZ4FrameDecompressor(), RuntimeError)
+    if codec == "snappy-frame":
+        return _SnappyFrames()
+    return _TensorFlowBlock() if codec == "tensorflow-snappy" else _HadoopBlock(codec)
 
 
 class Inflater:
@@ -150,17 +162,42 @@ class _LibraryDecompressor:
             window.advance(-self._fed)  # The next stream may start anywhere in what was fed.
             raise Damaged(error) from None
         if self.finished:
-            window.advance(-len(self._decompressor.unused_data))
+            window.advance(-len(self._decompressor.unused_data or b""))
         elif starved and not output:
             raise Truncated
         return output
+
+
+class _SnappyFrames:
+    """Snappy's framing format: chunks with a type and a size, up to the end of the input."""
+
+    finished = False
+
+    def step(self, window: Window) -> Buffer:
+        header = _take(window, 4)
+        chunk = b"".join([_SNAPPY_IDENTIFIER, header, _take(window, int.from_bytes(header[1:], "little"))])
+        with _cramjam() as cramjam:
+            output = bytes(cramjam.snappy.decompress(chunk))
+        self.finished = not window.need(1)
+        return output
+
+
+class _TensorFlowBlock:
+    """One block of TensorFlow's "SNAPPY": its compressed size, then raw snappy."""
+
+    finished = False
+
+    def step(self, window: Window) -> Buffer:
+        packed = _take(window, _plausible(int.from_bytes(_take(window, 4)), _LARGEST_SNAPPY_BLOCK))
+        self.finished = True
+        return decompress_block("tensorflow-snappy", packed, _LARGEST_SNAPPY_BLOCK)
 
 
 class _HadoopBlock:
     """One block of Hadoop's BlockCompressorStream: its raw size, then sized chunks until that much has come out."""
 
     def __init__(self, codec: str) -> None:
-        self._decompress = hadoop_decompressor(codec)
+        self._codec = codec
         self._left: int | None = None
 
     @property
@@ -168,38 +205,47 @@ class _HadoopBlock:
         return self._left == 0
 
     def step(self, window: Window) -> Buffer:
-        size = int.from_bytes(self._take(window, 4))
+        size = int.from_bytes(_take(window, 4))
         if self._left is None:
             self._left = size
             return b""
-        if not 0 < size <= _LARGEST_HADOOP_CHUNK:
-            raise Damaged(f"a chunk claims {size:,} bytes")
-        output = self._decompress(self._take(window, size), self._left)
+        packed = _take(window, _plausible(size, _LARGEST_HADOOP_CHUNK))
+        output = decompress_block(self._codec, packed, min(self._left, _LARGEST_HADOOP_CHUNK))
         self._left -= len(output)
         return output
 
-    @staticmethod
-    def _take(window: Window, size: int) -> memoryview:
-        taken = window.peek(size)
-        window.advance(len(taken))
-        if len(taken) < size:
-            raise Truncated
-        return taken
+
+def decompress_block(codec: str, packed: Buffer, most: int) -> Buffer:
+    """Undo raw snappy or LZ4, which may hold at most `most` bytes."""
+    with _cramjam() as cramjam:
+        if codec == "hadoop-lz4":
+            output = np.empty(most, np.uint8)
+            return output.data[: cramjam.lz4.decompress_block_into(packed, output, output_len=most)]
+        if (size := cramjam.snappy.decompress_raw_len(packed)) > most:
+            raise Damaged(f"a block claims {size:,} bytes")
+        output = np.empty(size, np.uint8)
+        return output.data[: cramjam.snappy.decompress_raw_into(packed, output)]
 
 
-def hadoop_decompressor(codec: str) -> Callable[[Buffer, int], Buffer]:
-    """A function of one chunk and the most bytes that it may hold."""
-    import cramjam
+@contextlib.contextmanager
+def _cramjam() -> Iterator[Any]:
+    import cramjam  # Imported here, to keep `import tfrfs` quick.
 
-    def decompress(packed: Buffer, most: int) -> Buffer:
-        output = np.empty(min(most, _LARGEST_HADOOP_CHUNK), np.uint8)
-        try:
-            if codec == "hadoop-snappy":
-                size = cramjam.snappy.decompress_raw_into(packed, output)
-            else:
-                size = cramjam.lz4.decompress_block_into(packed, output, output_len=len(output))
-        except cramjam.DecompressionError as error:
-            raise Damaged(error) from None
-        return output.data[:size]
+    try:
+        yield cramjam
+    except cramjam.DecompressionError as error:
+        raise Damaged(error) from None
 
-    return decompress
+
+def _plausible(size: int, most: int) -> int:
+    if not 0 < size <= most:
+        raise Damaged(f"a chunk claims {size:,} bytes")
+    return size
+
+
+def _take(window: Window, size: int) -> memoryview:
+    taken = window.peek(size)
+    window.advance(len(taken))
+    if len(taken) < size:
+        raise Truncated
+    return taken

@@ -6,7 +6,7 @@ import re
 import numpy as np
 from zlib_ng import zlib_ng
 
-from tfrfs.format.decompressors import MAGICS, Damaged, hadoop_decompressor
+from tfrfs.format.decompressors import MAGICS, Damaged, decompress_block
 from tfrfs.format.frames import HEADER, header_for, length_crcs, stated_length
 from tfrfs.format.members import MEMBER_HEADER, parse_member
 from tfrfs.format.window import Window
@@ -16,6 +16,8 @@ SAMPLE_SIZE = 64 << 10
 # Stands among a set of shards while they are replaced, so that no reader takes a mix of two runs for a dataset.
 UNFINISHED_MARK = b"tfrfs began to replace the shards beside this file and has not finished.\n"
 
+# A size below 16 MiB, then the raw size as a varint, then the tag of a run of literal bytes.
+_TENSORFLOW_SNAPPY = re.compile(rb"(?s)\0...[\x80-\xff]{0,3}[\x01-\x7f][%b]" % re.escape(bytes(range(0, 256, 4))))
 _SIGNATURES = {
     re.escape(UNFINISHED_MARK): "it marks a set of shards whose replacement has not finished; write the set again",
     rb"crc\0": "it is a Hadoop .crc checksum file; read the part file that it lies beside",
@@ -41,7 +43,9 @@ def detect_codec(window: Window) -> str | None:
     if not header or stated_length(header) is not None or repaired_length(header) is not None:
         return None
     head = bytes(window.peek(2 * MEMBER_HEADER))
-    return "gzip" if parse_member(head) else _codec_by_magic(head) or _hadoop_codec(window)
+    if parse_member(head):
+        return "gzip"
+    return _codec_by_magic(head) or _hadoop_codec(window) or _tensorflow_codec(window)
 
 
 def repaired_length(header: memoryview) -> int | None:
@@ -72,7 +76,10 @@ def identify(sample: bytes, codec: str | None) -> str | None:
     if kind is None and not sample[4:8].strip(b"\0") and not _is_protobuf(sample):
         return None
     kind = kind or _as_message(sample) or _by_magic_number(sample)
-    kind = kind or f"it starts with neither a record header nor a known codec (bytes {sample[:HEADER].hex(' ')})"
+    kind = kind or (
+        f"it starts with neither a record header nor a known codec (bytes {sample[:HEADER].hex(' ')}); "
+        "if it is Brotli or raw deflate, which have no signature, decompress it first"
+    )
     return f"inside its {codec} compression, {kind}" if codec else kind
 
 
@@ -100,13 +107,24 @@ def _hadoop_codec(window: Window) -> str | None:
     chunk = window.peek(start + 8 + size)[start + 8 :]
     if len(chunk) < size:  # Cut short. Both codecs would begin with literal bytes: the first record's length.
         return "hadoop-snappy" if raw_size < 1 << 24 and b"\0" in chunk[:8].tobytes() else None
-    for codec in ("hadoop-snappy", "hadoop-lz4"):
-        try:
-            if len(hadoop_decompressor(codec)(chunk, raw_size)):
-                return codec
-        except Damaged:
-            continue
-    return None
+    return next((codec for codec in ("hadoop-snappy", "hadoop-lz4") if _decompresses(codec, chunk, raw_size)), None)
+
+
+def _tensorflow_codec(window: Window) -> str | None:
+    """TensorFlow's snappy has no magic number either. Its fifth byte is never zero, and Hadoop's always is."""
+    if not _TENSORFLOW_SNAPPY.match(window.peek(2 * HEADER)):
+        return None
+    size = int.from_bytes(window.peek(4))
+    block = window.peek(4 + size)[4:]
+    is_cut_short = len(block) < size and b"\0" in block[:12].tobytes()  # The first record's length has a zero.
+    return "tensorflow-snappy" if is_cut_short or _decompresses("tensorflow-snappy", block, 1 << 24) else None
+
+
+def _decompresses(codec: str, packed: memoryview, most: int) -> bool:
+    try:
+        return len(decompress_block(codec, packed, min(most, 1 << 26))) > 0
+    except Damaged:
+        return False
 
 
 def _by_signature(sample: bytes) -> str | None:

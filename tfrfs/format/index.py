@@ -13,7 +13,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from tfrfs.format.frames import OVERHEAD, Buffer, Offsets, Words, offsets_of
 
-CODECS = (None, "gzip", "zlib", "bz2", "xz", "zstd", "hadoop-snappy", "hadoop-lz4")
+CODECS = (
+    *(None, "gzip", "zlib", "bz2", "xz", "zstd", "hadoop-snappy", "hadoop-lz4"),
+    *("lz4-frame", "snappy-frame", "tensorflow-snappy"),
+)
 EDGE = 1024  # The bytes at each end of a shard that its fingerprint covers.
 
 _MAGIC = b"TFRFSIDX"
