@@ -18,7 +18,7 @@ def crashed_append(path):
         import os, sys, tfrfs
         writer = tfrfs.Writer(sys.argv[1], "a")
         writer.write_many([os.urandom(1 << 20)] * 9)
-        tfrfs.storage.journal.end = lambda path: os._exit(1)
+        tfrfs.storage.local_stages.copy_in_kernel = lambda *args: os._exit(1)
         writer.close()
     """
     size = write(path, OLD).stat().st_size

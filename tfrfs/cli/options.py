@@ -1,6 +1,7 @@
 """Arguments and options that commands share, named as the library names them."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import click
 
 from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, DEFAULT_LEVEL
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
+from tfrfs.storage import descriptors
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,9 +47,14 @@ def _as_source(ctx: click.Context, param: click.Parameter, value: str | tuple[st
 
 
 def as_destination(ctx: click.Context, param: click.Parameter, value: str | None) -> Any:
-    if value == "-" and sys.stdout.isatty():
+    descriptor = descriptors.named_by(value) if value else None
+    if descriptor is not None and not os.path.sameopenfile(descriptor, 1):
+        return ctx.with_resource(descriptors.open_to_write(descriptor, str(value)))
+    if value != "-" and descriptor is None:
+        return value
+    if sys.stdout.isatty():
         raise click.BadParameter("binary output does not go to a terminal: redirect it", ctx, param)
-    return sys.stdout.buffer if value == "-" else value
+    return sys.stdout.buffer
 
 
 def _as_storage_options(ctx: click.Context, param: click.Parameter, items: tuple[str, ...]) -> dict[str, Any]:

@@ -1,158 +1,157 @@
-"""The lock and the journal that make local edits safe. Both live in the side folder of the file's real path."""
+"""The journal of a local append, by which readers leave out its uncommitted tail, and the next writer cuts that off."""
 
 import contextlib
 import errno
 import hashlib
+import logging
 import os
-import sys
+import secrets
+import shutil
+import stat
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from tfrfs.errors import ConflictError
-from tfrfs.storage.base import EDGE, SIDE_FOLDER
+from tfrfs.storage import permissions, side_folder
+from tfrfs.storage.base import EDGE
 
-if sys.platform != "win32":
-    import fcntl
-
-HAS_LOCKS = sys.platform != "win32"
-BINARY = getattr(os, "O_BINARY", 0)
-
-_LOCK_WAIT = 60  # Seconds. Publishing holds the lock only for a few renames and syncs.
+_LONGEST_NAME = 255
+_log = logging.getLogger("tfrfs.journal")
 
 
 class Journal(NamedTuple):
-    """A file as it was before an append that has not finished."""
+    """A file as it was before an append, and the tail that the append adds.
+
+    It fits only while the old content is followed by its marker and by no more than its tail. The marker is no valid
+    record, so a journal that fits covers nothing that was committed, or that another program wrote. Those of 0.1.0 have
+    no marker, and fit whatever follows the old content.
+    """
 
     size: int
     mtime_ns: int
     digest: str
+    tail_size: int = 0
+    marker: bytes = b""
+
+    @classmethod
+    def decode(cls, line: bytes) -> "Journal":
+        size, mtime_ns, digest, *rest = line.decode().split()
+        tail_size, marker = rest or ("0", "")
+        if not line.endswith(b"\n") or int(size) <= 0:
+            raise ValueError("the journal is torn")
+        return cls(int(size), int(mtime_ns), digest, int(tail_size), bytes.fromhex(marker))
+
+    def encode(self) -> bytes:
+        return f"{self.size} {self.mtime_ns} {self.digest} {self.tail_size} {self.marker.hex()}\n".encode()
+
+    def fits(self, file: IO[bytes]) -> bool:
+        tail_size = file.seek(0, os.SEEK_END) - self.size
+        if tail_size < 0 or self.digest != _digest(file, self.size):
+            return False
+        found = file.read(len(self.marker))
+        if tail_size <= len(self.marker):  # After a power failure, a write that was not synced may read as zeros.
+            return all(byte in (0, expected) for byte, expected in zip(found, self.marker, strict=False))
+        return not self.marker or (found == self.marker and tail_size == self.tail_size)
 
 
-def side_path(path: str, name: str) -> str:
-    return os.path.join(os.path.dirname(path), SIDE_FOLDER, name)
+def path_of(path: str) -> str:
+    name = f"{path.rpartition('/')[2]}.journal"
+    if len(encoded := os.fsencode(name)) > _LONGEST_NAME:
+        name = f"{hashlib.blake2b(encoded, digest_size=16).hexdigest()}.journal"
+    return side_folder.path_for(path, name)
 
 
-def create(path: str, flags: int) -> int:
-    """Open a file in a side folder, which another writer may tidy away at any moment."""
-    while True:
-        try:
-            return os.open(path, flags | os.O_CREAT | BINARY, 0o666)
-        except FileNotFoundError:
-            with contextlib.suppress(FileNotFoundError):
-                os.makedirs(os.path.dirname(os.path.dirname(path)), exist_ok=True)
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(os.path.dirname(path))
-            if os.path.islink(os.path.dirname(path)) and not os.path.exists(os.path.dirname(path)):
-                raise
+def exists(path: str) -> bool:
+    return os.access(path_of(path), os.F_OK, effective_ids=permissions.EFFECTIVE_IDS)
 
 
-def discard(path: str) -> None:
-    """Remove a file from a side folder, and the folder too if that empties it."""
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(path)
-    with contextlib.suppress(OSError):
-        os.rmdir(os.path.dirname(path))
-
-
-def sync_folder_of(path: str) -> None:
-    try:
-        descriptor = os.open(os.path.dirname(path), os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        if error.errno in (errno.EIO, errno.ENOSPC):  # Others mean that this system cannot sync a folder.
-            raise
-
-
-@contextlib.contextmanager
-def locked(path: str, url: str) -> Iterator[bool]:
-    """Hold the file's lock, and give False where there are no locks. The system frees the lock of a dead process."""
-    if not HAS_LOCKS:
-        yield False
-        return
-    lock = side_path(path, hashlib.blake2b(os.fsencode(os.path.basename(path)), digest_size=8).hexdigest() + ".lock")
-    descriptor, held = _acquire(lock, path, url)
-    owner = os.getpid()
-    try:
-        yield held
-    finally:
-        with contextlib.suppress(OSError):  # A lock file that stays does no harm.
-            if os.getpid() == owner:
-                discard(lock)
-        os.close(descriptor)
-
-
-def _acquire(lock: str, path: str, url: str) -> tuple[int, bool]:
-    deadline = time.monotonic() + _LOCK_WAIT
-    while True:
-        descriptor = create(lock, os.O_RDWR)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(descriptor), os.stat(lock)):  # Its last holder may have removed it.
-                return descriptor, True
-        except (BlockingIOError, FileNotFoundError):
-            pass
-        except OSError:  # Some cluster filesystems are mounted without locks.
-            return descriptor, False
-        os.close(descriptor)
-        if os.path.exists(_journal_path(path)) or time.monotonic() > deadline:
-            raise ConflictError(url, "another writer is appending to the file")
-        time.sleep(0.002)
-
-
-def begin(path: str) -> None:
+def begin(path: str, file: IO[bytes], tail_size: int, marker: bytes) -> Journal:
     """Durably note the file's present state. The caller holds the lock."""
-    status = os.stat(path)
-    with open(create(_journal_path(path), os.O_WRONLY | os.O_TRUNC), "w") as file:
-        file.write(f"{status.st_size} {status.st_mtime_ns} {_digest(path, status.st_size)}\n")
-        file.flush()
-        os.fsync(file.fileno())
-    sync_folder_of(_journal_path(path))
-    sync_folder_of(path)
+    status = os.fstat(file.fileno())
+    journal = Journal(status.st_size, status.st_mtime_ns, _digest(file, status.st_size), tail_size, marker)
+    side_folder.sync_folder_of(path)  # The side folder may be new.
+    with _new_side_file(path_of(path), path) as written:
+        written.write(journal.encode())
+    return journal
 
 
 def end(path: str) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        os.unlink(_journal_path(path))
+    """Remove the journal. That needs no sync, as it no longer fits once the marker is gone."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        os.unlink(path_of(path))
 
 
 def read(path: str) -> Journal | None:
-    """The journal, unless there is none, it is torn, or it is about other content than the file now has."""
+    """The journal, if there is one that fits the file."""
     try:
-        with open(_journal_path(path), "rb") as file:
-            size, mtime_ns, digest = file.read(256).decode().split()
-        journal = Journal(int(size), int(mtime_ns), digest)
-        return journal if journal.digest == _digest(path, journal.size) else None
-    except (OSError, ValueError):
+        with open(path_of(path), "rb", opener=_open_untrusted) as stored, open(path, "rb", buffering=0) as file:
+            own, shard = os.fstat(stored.fileno()), os.fstat(file.fileno())
+            # A user who may not write the shard must not be able to have it cut.
+            if not (stat.S_ISREG(own.st_mode) and (side_folder.is_trusted(own, shard) or shard.st_mode & 0o022)):
+                return None
+            journal = Journal.decode(stored.read(256))
+            return journal if journal.fits(file) else None
+    except (ValueError, FileNotFoundError, IsADirectoryError):
         return None
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            return None
+        raise
 
 
-def roll_back(path: str) -> int:
-    """Cut a journalled tail, and return its size. The caller holds the lock."""
-    if not os.path.exists(_journal_path(path)):
-        return 0
-    cut = 0
+def roll_back(path: str) -> None:
+    """Cut off what a crashed append has left, if anything. The caller holds the lock."""
+    if not exists(path):
+        return
     if journal := read(path):
-        with open(path, "r+b") as file:
-            cut = file.seek(0, os.SEEK_END) - journal.size
-            file.truncate(journal.size)
-            with contextlib.suppress(PermissionError):  # Readers that opened it earlier know it by this time.
-                os.utime(path, ns=(time.time_ns(), journal.mtime_ns))
-            os.fsync(file.fileno())
+        with open(path, "r+b", buffering=0) as file:
+            if not journal.marker and file.seek(0, os.SEEK_END) > journal.size:
+                _keep_tail(path, file, journal.size)
+            restore(path, file, journal)
     end(path)
-    sync_folder_of(_journal_path(path))
-    return cut
+    side_folder.sync_folder_of(path_of(path))  # One of 0.1.0 would fit the next append's tail, if it came back.
 
 
-def _journal_path(path: str) -> str:
-    return side_path(path, os.path.basename(path) + ".journal")
+def restore(path: str, file: IO[bytes], journal: Journal) -> None:
+    file.truncate(journal.size)
+    with permissions.where_supported():  # The time is part of the version that readers and writers hold.
+        os.utime(path, ns=(time.time_ns(), journal.mtime_ns))
+    os.fsync(file.fileno())
 
 
-def _digest(path: str, size: int) -> str:
-    with open(path, "rb") as file:
-        head = file.read(min(size, EDGE))
-        file.seek(max(0, size - EDGE))
-        return hashlib.blake2b(b"%d %b%b" % (size, head, file.read(min(size, EDGE))), digest_size=16).hexdigest()
+def _keep_tail(path: str, file: IO[bytes], start: int) -> None:
+    """Without a marker, the tail may be records that another program wrote after the crash."""
+    kept = side_folder.path_for(path, f"{os.path.basename(path)[:60]}.{secrets.token_hex(4)}.tail")
+    file.seek(start)
+    with _new_side_file(kept, path) as written:
+        shutil.copyfileobj(file, written)
+    _log.warning("%s: rolled back an unfinished append by tfrfs 0.1.0, and kept what was cut off as %s", path, kept)
+
+
+@contextlib.contextmanager
+def _new_side_file(path: str, shard: str) -> Iterator[IO[bytes]]:
+    """Write a durable file that is as private as `shard`."""
+    descriptor = side_folder.create(path, 0o600)
+    try:
+        with open(descriptor, "wb") as file:
+            status = os.stat(shard)
+            permissions.copy_access(descriptor, shard, status, status.st_mode & 0o666)
+            yield file
+            file.flush()
+            os.fsync(descriptor)
+        side_folder.sync_folder_of(path)
+    except BaseException:
+        side_folder.discard(path)
+        raise
+
+
+def _open_untrusted(path: str, flags: int) -> int:
+    return os.open(path, flags | side_folder.UNTRUSTED)
+
+
+def _digest(file: IO[bytes], size: int) -> str:
+    """Of the first `size` bytes, at whose end it leaves the file."""
+    file.seek(0)
+    head = file.read(min(size, EDGE))
+    file.seek(max(0, size - EDGE))
+    return hashlib.blake2b(b"%d %b%b" % (size, head, file.read(min(size, EDGE))), digest_size=16).hexdigest()

@@ -1,52 +1,54 @@
-"""Local files: synced and renamed into place, or appended to under a journal."""
+"""Local files."""
 
 import contextlib
 import errno
 import glob
 import os
-import posixpath
-import shutil
 import stat
-from collections.abc import Hashable, Iterator
+import time
+from collections.abc import Callable, Hashable, Iterator
 
-from tfrfs.parallel import Pipeline
-from tfrfs.storage import journal
-from tfrfs.storage.base import (
-    SIDE_FOLDER,
-    Buffer,
-    Expect,
-    FileInfo,
-    Location,
-    Source,
-    Stage,
-    Store,
-    Traits,
-    after_publishing,
-)
+from tfrfs.storage import descriptors, journal, locks, permissions, side_folder
+from tfrfs.storage.base import SIDE_FOLDER, Expect, FileInfo, Location, Source, Stage, Store, Traits, after_publishing
 from tfrfs.storage.fileobject import StreamSource, StreamStage
-from tfrfs.storage.local_source import LocalSource, version_of
+from tfrfs.storage.local_source import LocalSource, Version
+from tfrfs.storage.local_stages import AppendStage, RenameStage, rename, require_writable
 
-_WORTH_A_THREAD = 256 << 10
+_RECENT = 2  # Seconds.
+_MOST_STATS = 100
 
 
 class LocalStore(Store):
-    has_locks = journal.HAS_LOCKS
+    """A file changes only by a rename or a journalled append, and a precondition is checked under the file's lock.
+
+    Writes go through a symbolic link, except in a side folder. Pipes, devices and descriptors are written as streams.
+    """
+
+    has_locks = locks.HAS_LOCKS
 
     def stat(self, location: Location) -> FileInfo:
-        status = _status(location)
+        path = location.path
+        status = _status(location, follow=False)
+        if stat.S_ISLNK(status.st_mode) or path.startswith("/dev/"):
+            path, status = _real(path), _status(location)
+            descriptor = None if status.st_size else descriptors.named_by(location.path)
+            if descriptor is not None and descriptors.is_write_only(descriptor):  # So that every mode can write it.
+                raise FileNotFoundError(errno.ENOENT, "the descriptor is open only for writing", location.url)
         if not stat.S_ISREG(status.st_mode):
             return FileInfo(None, "stream")
-        # An append may finish, and take its journal away, between two looks. A file that another program is still
-        # writing may never stand still, and is then taken as it was last seen.
-        for _ in range(100):
-            if old := journal.read(_real(location.path)):
-                return FileInfo(
-                    old.size, (status.st_ino, old.size, old.mtime_ns), uncommitted=status.st_size - old.size
-                )
-            before, status = status, _status(location)
-            if version_of(before) == version_of(status):
+        for _ in range(0 if side_folder.holds(path) else _MOST_STATS):
+            if old := _journal_of(path):
+                version = Version(old.size, old.mtime_ns, status.st_ino)
+                return FileInfo(old.size, version, uncommitted=max(0, status.st_size - old.size))
+            if time.time() - status.st_mtime > _RECENT:
                 break
-        return FileInfo(status.st_size, version_of(status))
+            # An append may have ended since the stat, and removed its journal. A file that another program is still
+            # writing may never stand still, and is taken as it was last seen.
+            before, status = status, _status(location)
+            if Version.of(before) == Version.of(status):
+                break
+        label = permissions.read_label(path) if path.endswith(".idx") else None
+        return FileInfo(status.st_size, Version.of(status), label=label)
 
     def open(self, location: Location, info: FileInfo) -> Source:
         if info.size is None:
@@ -54,65 +56,97 @@ class LocalStore(Store):
         return LocalSource(location, info)
 
     def stage(self, location: Location, expect: Expect, traits: Traits) -> Stage:
-        found = location.find()
-        if found and found.size is None:  # A pipe or a device, which a rename would destroy.
-            return StreamStage(location, open(location.path, "wb"), owned=True)
-        return _RenameStage(location, expect)
+        if target := _destination(location):
+            return RenameStage(location, target, expect, traits)
+        if isinstance(expect, FileInfo) and expect.size:
+            raise OSError(errno.ESPIPE, "a descriptor cannot be rewritten: give the file's own name", location.url)
+        return _stream_to(location)
 
     def append(self, source: Source) -> Stage | None:
-        # A journal knows its file by content, which an empty one lacks. Other names of a file would miss the journal.
-        if not source.size or os.stat(source.location.path).st_nlink > 1:
+        location = source.location
+        if not (target := _destination(location)):
+            return _stream_to(location, append=True)
+        if not (self.has_locks and source.size) or side_folder.holds(target.path):
             return None
-        return _AppendStage(source.location, source.info) if self.has_locks else None
+        if journal.exists(target.path):
+            with self.lock(location):
+                if journal.exists(target.path):  # It is another user's, in a sticky folder.
+                    return None
+        # Where it cannot be opened, the rewrite that follows either works or gives the reason.
+        with permissions.where_supported(), open(target.path, "r+b", buffering=0) as file:
+            # Other names of a file would miss the journal.
+            in_place = os.fstat(file.fileno()).st_nlink == 1 and locks.are_supported(file.fileno())
+            return AppendStage(location, target, source.info, Traits()) if in_place else None
+        return None
 
     @contextlib.contextmanager
     def lock(self, location: Location) -> Iterator[None]:
-        found = location.find()
-        if found and found.size is None:
+        """A thread may take a lock that it holds."""
+        if not (target := _destination(location)):
             yield
             return
-        with journal.locked(_real(location.path), location.url):
-            journal.roll_back(_real(location.path))
+        with _locked(target.path, location.url):
             yield
 
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(location.path)
-            journal.sync_folder_of(location.path)
+        path, is_side_file = location.path, side_folder.holds(location.path)
+        if only and not os.path.lexists(path):  # Locking would make its folder.
+            return
+        with self.lock(location) if only and not is_side_file else contextlib.nullcontext():
+            if only and (found := location.find()) and found.version != only.version:
+                return
+            try:
+                os.unlink(path)
+            except (FileNotFoundError, NotADirectoryError):
+                return
+            except PermissionError:  # Windows cannot delete a file that is open.
+                LocalSource.close_all(path)
+                os.unlink(path)
+            side_folder.sync_folder_of(path)
+            if not is_side_file:
+                journal.end(path)
+        side_folder.remove_empty(os.path.dirname(journal.path_of(path)))
 
     def move(self, location: Location, target: Location, expect: Expect) -> Hashable:
-        target.require(expect)
-        os.makedirs(os.path.dirname(target.path), exist_ok=True)
-        try:
-            os.replace(location.path, target.path)
-        except OSError as error:
-            if error.errno != errno.EXDEV:
-                raise
-            super().move(location, target, expect)
-        journal.sync_folder_of(target.path)
-        return self.stat(target).version
+        real = _destination(target)
+        with _locked(real.path, target.url) if real else contextlib.nullcontext():
+            os.lstat(location.path)  # If a concurrent writer has moved it, say so, and not that the target changed.
+            if real:
+                if expect != "absent":
+                    require_writable(real.path)
+                side_folder.make_folder(os.path.dirname(real.path))
+                try:
+                    return rename(location.path, real.path, target, expect)
+                except OSError as error:
+                    if error.errno != errno.EXDEV:
+                        raise
+            info = self.stat(location)
+            traits = Traits(like=location, label=info.label)
+            with contextlib.closing(location.open(info)) as source, target.staging(expect, traits) as stage:
+                stage.copy(source, 0, source.size)
+            with after_publishing(target):
+                self.remove(location)
+            return stage.version
 
     def files_under(self, folder: str) -> dict[str, FileInfo | None]:
         def fail(error: OSError) -> None:
             if not isinstance(error, FileNotFoundError | NotADirectoryError):
                 raise error
 
-        found: dict[str, FileInfo | None] = {}
-        for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-            folders[:] = [name for name in folders if name != SIDE_FOLDER]
-            found.update((posixpath.join(parent.replace(os.sep, "/"), name), None) for name in names)
-        return found
+        return {f"{parent}/{name}": None for parent, names in _walk(folder, fail) for name in names}
 
     def glob(self, pattern: str) -> dict[str, FileInfo | None]:
-        paths = (path.replace(os.sep, "/") for path in glob.iglob(pattern, recursive=True, include_hidden=True))
+        paths = (path.replace(os.sep, "/") for path in _matches(pattern))
         return {path.rstrip("/") + "/" * os.path.isdir(path): None for path in paths}
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
 
     def has_sidecar(self, location: Location) -> bool:
-        is_device = os.path.exists(location.path) and not os.path.isfile(location.path)
-        return not is_device and not location.path.startswith(("/dev/std", "/dev/fd/", "/proc/"))
+        try:
+            return not location.path.startswith("/proc/") and _destination(location) is not None
+        except OSError:  # Whoever opens it gets the error.
+            return False
 
     def link_target(self, location: Location) -> Location:
         return location.at(path) if (path := _real(location.path)) != location.path else location
@@ -121,112 +155,9 @@ class LocalStore(Store):
         return os.path.realpath(path)
 
 
-class _FileStage(Stage):
-    """Writes to a descriptor from a second thread, so that the kernel's copying overlaps the caller's work."""
-
-    def __init__(self, location: Location, expect: Expect) -> None:
-        super().__init__(location, expect)
-        self._path = _real(location.path)
-        self._descriptor: int | None = None
-        self._writes: Pipeline[None] = Pipeline(1)
-
-    def write(self, data: Buffer) -> None:
-        if len(data) < _WORTH_A_THREAD:
-            self._writes.drain()
-            self._write_now(data)
-        else:
-            self._writes.push(self._write_now, data)
-            self._writes.drain(keep=2 if len(data) < 16 * _WORTH_A_THREAD else 0)
-
-    def copy(self, source: Source, start: int, stop: int) -> None:
-        if isinstance(source, LocalSource):
-            self._writes.drain()
-            start = source.send_to(self._opened(), start, stop)
-        super().copy(source, start, stop)
-
-    def finish(self) -> None:
-        self._writes.drain()
-        os.fsync(self._opened())
-        self._close()
-
-    def _opened(self) -> int:
-        assert self._descriptor is not None
-        return self._descriptor
-
-    def _write_now(self, data: Buffer) -> None:
-        view = memoryview(data)
-        try:
-            while view:
-                view = view[os.write(self._opened(), view) :]
-        except OSError as error:
-            error.filename = self.location.url
-            raise
-
-    def _close(self) -> None:
-        self._writes.close()
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-class _RenameStage(_FileStage):
-    def __init__(self, location: Location, expect: Expect) -> None:
-        super().__init__(location, expect)
-        self._temporary = location.at(self._path).temporary(self.write_id).path
-        self._descriptor = journal.create(self._temporary, os.O_WRONLY | os.O_EXCL)
-        with contextlib.suppress(OSError):  # A private file stays private, even while staged.
-            os.chmod(self._temporary, stat.S_IMODE(os.stat(self._path).st_mode))
-
-    def publish(self) -> None:
-        self.location.require(self.expect)
-        if self.expect != "absent" or not self._link():
-            os.replace(self._temporary, self._path)
-        with after_publishing(self.location):
-            self.version = self.location.store.stat(self.location).version
-            journal.discard(self._temporary)
-            journal.sync_folder_of(self._path)
-
-    def abort(self) -> None:
-        try:
-            self._close()
-        finally:
-            journal.discard(self._temporary)
-
-    def _link(self) -> bool:
-        """Publish in a way that cannot replace a file, even one from a program that takes no lock."""
-        try:
-            os.link(self._temporary, self._path)
-        except FileExistsError:
-            raise self.location.refusal(self.expect) from None
-        except OSError:  # This filesystem has no hard links.
-            return False
-        return True
-
-
-class _AppendStage(_RenameStage):
-    """Stages the new bytes, and copies them to the file's end under a journal. Removing that is what publishes."""
-
-    def publish(self) -> None:
-        self.location.require(self.expect)
-        try:
-            journal.begin(self._path)
-            with open(self._temporary, "rb") as tail, open(self._path, "ab") as file:
-                shutil.copyfileobj(tail, file)
-                file.flush()
-                os.fsync(file.fileno())
-            journal.end(self._path)
-        except BaseException:
-            journal.roll_back(self._path)
-            raise
-        with after_publishing(self.location):
-            self.version = self.location.store.stat(self.location).version
-            journal.sync_folder_of(journal.side_path(self._path, "journal"))
-            journal.discard(self._temporary)
-
-
-def _status(location: Location) -> os.stat_result:
+def _status(location: Location, follow: bool = True) -> os.stat_result:
     try:
-        status = os.stat(location.path)
+        status = os.stat(location.path, follow_symlinks=follow)
     except OSError as error:
         if error.errno == errno.ENAMETOOLONG:  # A long name's index has a longer one.
             raise FileNotFoundError(errno.ENOENT, "the name is too long", location.url) from None
@@ -236,5 +167,64 @@ def _status(location: Location) -> os.stat_result:
     return status
 
 
+def _journal_of(path: str) -> journal.Journal | None:
+    with contextlib.suppress(PermissionError):  # An uncommitted tail then shows as damage.
+        return journal.read(path) if journal.exists(path) else None
+    return None
+
+
 def _real(path: str) -> str:
-    return os.path.realpath(path) if os.path.islink(path) else path
+    return os.path.realpath(path).replace(os.sep, "/") if os.path.islink(path) else path
+
+
+def _destination(location: Location) -> Location | None:
+    """The regular file that a write to `location` makes or replaces. None for a pipe, a device or a descriptor."""
+    if side_folder.holds(location.path):
+        return location
+    try:
+        mode = _status(location, follow=False).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        mode = stat.S_IFREG
+    may_be_descriptor = stat.S_ISLNK(mode) or location.path.startswith(("/dev/", "/proc/"))
+    if may_be_descriptor and descriptors.named_by(location.path) is not None:
+        return None
+    if stat.S_ISLNK(mode):
+        found = location.find()
+        return None if found and found.size is None else location.store.link_target(location)
+    return location if stat.S_ISREG(mode) else None
+
+
+def _stream_to(location: Location, append: bool = False) -> Stage:
+    if (descriptor := descriptors.named_by(location.path)) is None:
+        return StreamStage(location, open(location.path, "wb"), owned=True)
+    return StreamStage(location, descriptors.open_to_write(descriptor, location.url, append), owned=True)
+
+
+@contextlib.contextmanager
+def _locked(path: str, url: str) -> Iterator[None]:
+    with locks.locked(path, url) as is_outermost:
+        if is_outermost:
+            journal.roll_back(path)
+        yield
+
+
+def _walk(root: str, on_error: Callable[[OSError], None] | None = None) -> Iterator[tuple[str, list[str]]]:
+    """Each folder with its files. Symbolic links are followed, unless they lead to a folder that is being walked."""
+    ancestors: dict[str, frozenset[str]] = {}
+    for folder, folders, names in os.walk(root, onerror=on_error, followlinks=True):
+        above, real = ancestors.pop(folder, frozenset()), os.path.realpath(folder)
+        folders[:] = [] if real in above else [name for name in folders if name != SIDE_FOLDER]
+        ancestors.update(dict.fromkeys((os.path.join(folder, name) for name in folders), above | {real}))
+        if real not in above:
+            yield folder.replace(os.sep, "/").rstrip("/"), names
+
+
+def _matches(pattern: str) -> Iterator[str]:
+    """As `glob`, whose `**` would go round a cycle of symbolic links and give each file many times."""
+    before, recursive, after = (f"{pattern}/*" if pattern.endswith("/**") else pattern).partition("/**/")
+    if not recursive:
+        yield from glob.iglob(pattern, include_hidden=True)
+        return
+    for root in glob.iglob(f"{before}/", include_hidden=True):
+        for folder, _ in _walk(root):
+            yield from _matches(f"{glob.escape(folder)}/{after}")
