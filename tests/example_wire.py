@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from hypothesis import strategies as st
 
-from tfrfs.format.example import BytesList
+from tfrfs.format.example import BytesList, encode
 
 KINDS = {pa.int64(): "int64", pa.float32(): "float", pa.binary(): "bytes"}
 
@@ -69,6 +69,14 @@ def field(number, body, padding=0):
 
 def entry(key, value):
     return field(1, field(1, key) + field(2, value))
+
+
+# TF-Ranking's ExampleListWithContext: any number of Examples in field 1, and one more in field 2.
+RANKING_LISTS = [
+    field(1, encode({"doc": "red", "rel": 1})) * 2 + field(2, encode({"query": "hat"})),
+    field(1, encode({"doc": "red"})),
+    field(2, encode({"query": "hat"})),
+]
 
 
 class Speller:

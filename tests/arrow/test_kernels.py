@@ -13,7 +13,7 @@ import pytest
 
 import tfrfs.arrow
 from tests.example_wire import Speller, entry, field, plain_record, plain_rows
-from tfrfs.arrow import scan
+from tfrfs.arrow import jit, scan
 from tfrfs.errors import ExampleError
 from tfrfs.format.example import BytesList, decode_sequence, encode, encode_sequence
 
@@ -112,6 +112,11 @@ def test_kernels_find_thousands_of_names(monkeypatch):
     monkeypatch.setattr(scan, "_MOST_CELLS", 50_000)
     records = [encode({f"{row}_{number}": row for number in range(100)}) for row in range(30)]
     assert by_columns(records) == by_rows(records)
+
+
+def test_numba_still_honours_its_private_option_to_drop_reference_counts():
+    with pytest.raises(Exception, match="NRT"):
+        jit.numba.njit(**jit._OPTIONS)(lambda: np.empty(1).size)()
 
 
 def test_no_index_leaves_its_array(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 
 import tfrfs
 import tfrfs.arrow
+from tests.example_wire import RANKING_LISTS
 from tfrfs import ExampleError
 from tfrfs.arrow import decoding
 from tfrfs.format.example import BytesList
@@ -172,6 +173,40 @@ def test_columns_choose_and_order(numbered):
         tfrfs.arrow.read(numbered, batch_size=0)
 
 
+def test_a_name_in_the_schema_that_no_record_has_is_refused(numbered):
+    schema = pa.schema({"id": pa.int64(), "idd": pa.int64()})
+    says = r"none of the 5,000 records .*numbered.* has the feature 'idd'.*allow_missing"
+    for src in (numbered, tfrfs.Reader(numbered)):
+        with pytest.raises(ValueError, match=says):
+            tfrfs.arrow.read_table(src, schema=schema)
+        with pytest.raises(ValueError, match=says):
+            tfrfs.arrow.read(src, schema=schema).read_next_batch()
+    assert tfrfs.arrow.read_table(numbered, schema=schema, columns=["id"]).shape == (5000, 1)
+    assert tfrfs.arrow.read_table(numbered, schema=schema, allow_missing=["idd"])["idd"].null_count == 5000
+    assert decode([{"id": 1}], schema=schema).to_pylist() == [{"id": 1, "idd": None}]
+
+
+def test_past_the_sample_a_missing_name_is_known_only_at_the_end(late):
+    table = tfrfs.arrow.read(late, schema=pa.schema({"new": pa.int64()})).read_all()
+    assert table["new"].drop_null().to_pylist() == [1]
+    reader = tfrfs.arrow.read(late, schema=pa.schema({"knew": pa.int64()}))
+    assert len(reader.read_next_batch()) < 4002
+    with pytest.raises(ValueError, match=r"4,002 records .* 'knew'"):
+        reader.read_all()
+
+
+def test_dense_arrays_suspect_the_name_of_a_column_of_nulls():
+    with pytest.raises(ValueError, match="column 'idd': no record has it: check its name"):
+        tfrfs.arrow.to_numpy(decode([{"id": 1}], schema=pa.schema({"idd": pa.int64()})))
+
+
+@pytest.mark.parametrize("record", RANKING_LISTS)
+@pytest.mark.parametrize("schema", [None, pa.schema({"doc": pa.string()})])
+def test_a_list_of_examples_is_refused_as_rows_refuse_it(record, schema):
+    with pytest.raises(ExampleError, match=r"record 1: .*ExampleListWithContext"):
+        decode([{"doc": "a"}, record], schema=schema)
+
+
 @pytest.mark.parametrize("size", [7, 1000, 3333, 10**6])
 def test_batches_have_the_size_asked_across_shards(numbered, size):
     batches = list(tfrfs.arrow.read([numbered, numbered], batch_size=size, schema=pa.schema({"id": pa.int64()})))
@@ -263,6 +298,8 @@ def test_dense_arrays_pad_only_on_request():
         "steps": [[[1, 2], [3, -1]], [[-1, -1], [-1, -1]]],
         "s": [["a"], [""]],
     }
+    with pytest.raises(ValueError, match="would become"):
+        tfrfs.arrow.to_numpy(pa.table({"x": pa.array([0.5, None], pa.float32())}), fill=123456789)
     with pytest.raises(ValueError, match="does not fit"):
         tfrfs.arrow.to_numpy(pa.table(columns), fill=float("nan"))
 

@@ -76,6 +76,8 @@ def test_a_type_that_example_cannot_hold_is_refused_by_name(local, values):
         (pa.uint64(), 1, 2**63, "9223372036854775808"),
         (pa.float64(), float("inf"), 1e39, "float32"),
         (pa.list_(pa.float64()), None, [0, -1e300], "float32"),
+        (pa.float64(), 2.0**24 - 0.5, 2.0**24 + 1, "would become"),
+        (pa.list_(pa.list_(pa.float64())), [[1e19]], [[0.5], [-1798871935.0]], "would become"),
         (pa.list_(pa.int64()), [1], [1, None], "null"),
         (pa.list_(pa.null()), [], [None], "null"),
         (pa.list_(pa.list_(pa.string())), [None], [["a", None]], "null"),
@@ -88,6 +90,28 @@ def test_a_value_that_example_cannot_hold_is_refused_by_row(local, monkeypatch, 
     with pytest.raises(ValueError, match=f"column 'bad', row 5000: .*{says}"):
         tfrfs.arrow.write(local / "data", table.to_reader(3000))
     assert local.names() == []
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pd.DataFrame({"id": [None, 123456789]}),
+        lambda: pd.DataFrame({"id": [0.5, 123456789]}, dtype="category"),
+        lambda: pd.DataFrame({"id": [[0.5], [1, 123456789]]}),
+        lambda: pl.DataFrame({"id": [None, 123456789.0]}),
+        lambda: duckdb.sql("select unnest([1, 123456789])::double as id"),
+    ],
+)
+def test_ids_held_as_floats_are_refused(local, make):
+    with pytest.raises(ValueError, match=r"column 'id', row 1: 123456789.0 would become 123456792.0"):
+        tfrfs.arrow.write(local / "data", make())
+    assert local.names() == []
+
+
+def test_the_advice_for_ids_held_as_floats_works():
+    frame = pd.DataFrame({"id": [None, 123456789]})
+    assert tfrfs.arrow.encode(frame.astype("Int64")) == [tfrfs.encode({}), tfrfs.encode({"id": 123456789})]
+    assert tfrfs.arrow.encode(frame.astype("float32"))[1] == tfrfs.encode({"id": 123456792.0})
 
 
 def test_repeated_column_names_are_refused():

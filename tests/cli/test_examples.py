@@ -12,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 import tfrfs
+from tests.example_wire import RANKING_LISTS
 from tfrfs.arrow import decoding
 from tfrfs.cli import cli
 
@@ -60,6 +61,22 @@ def test_a_pipe_gets_strict_json_lines():
     ]
     assert (lines[4][HOSTILE], lines[4]["long"]) == ([HOSTILE], list(range(1000)))
     assert base64.b64decode(lines[4]["image"][0]["base64"]) == b"\xff" * 1000
+
+
+def test_large_floats_are_printed_with_all_their_digits():
+    save("data", [tfrfs.encode({"time": [1798871936.0, 0.1, 1e30]})])
+    assert json.loads(run("cat", "data").stdout) == {"time": [1798871936.0, 0.1, 1e30]}
+    assert "[1798871936.0, 0.1, 1e+30]" in run("cat", "--text", "data").stdout
+
+
+def test_a_list_of_examples_is_printed_as_bytes():
+    save("data", RANKING_LISTS[:1])
+    assert json.loads(run("head", "data").stdout) == {"text": RANKING_LISTS[0].decode()}
+
+
+def test_one_long_name_does_not_pad_every_line():
+    save("data", [tfrfs.encode({"n" * 10_000: 1} | {str(number): 1 for number in range(100)})])
+    assert len(run("cat", "--text", "data").stdout) < 30_000 > len(run("schema", "data").stdout)
 
 
 def test_text_is_inert_and_says_what_it_leaves_out():
@@ -148,6 +165,8 @@ def test_a_folder_of_parquet_files_becomes_shards():
 def test_what_cannot_be_converted_is_named(tmp_path):
     pq.write_table(pa.table({"when": pa.array([0], pa.date32())}), "dates.parquet")
     assert "dates.parquet: column 'when'" in run("convert", "dates.parquet", "out", code=1).stderr
+    pq.write_table(pa.table({"id": [123456789.0]}), "ids.parquet")
+    assert "ids.parquet: column 'id', row 0: 123456789.0 would" in run("convert", "ids.parquet", "out", code=1).stderr
     (tmp_path / "bad.parquet").write_text("not Parquet at all")
     assert "bad.parquet: " in run("convert", "bad.parquet", "out", code=1).stderr
     save("bare", [b""])

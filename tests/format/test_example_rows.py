@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from tests.example_wire import FEATURE_LISTS, FEATURES, entry, field, plain, plain_lists
+from tests.example_wire import FEATURE_LISTS, FEATURES, RANKING_LISTS, entry, field, plain, plain_lists
 from tfrfs.errors import ExampleError, TFRecordError
 from tfrfs.format.example import BytesList, decode, decode_sequence, encode, encode_sequence
 
@@ -26,6 +26,12 @@ from tfrfs.format.example import BytesList, decode, decode_sequence, encode, enc
         ([np.float16(2), float("-inf")], ("float", [2.0, float("-inf")])),
         (3.4028235e38, ("float", [float(np.finfo(np.float32).max)])),
         (np.array([]), ("float", [])),
+        ([0, 0.5, True, np.int8(-3), 2**40], ("float", [0.0, 0.5, 1.0, -3.0, 2.0**40])),
+        (np.array([1, 0.5], object), ("float", [1.0, 0.5])),
+        (2.0**24 - 0.25, ("float", [2.0**24])),
+        (2.0**24 + 2, ("float", [2.0**24 + 2])),
+        (np.float32(123456789), ("float", [123456792.0])),
+        ([1e19, -6.02e23], ("float", np.array([1e19, -6.02e23], np.float32).tolist())),
         ("é", ("bytes", [b"\xc3\xa9"])),
         (b"a\0\0", ("bytes", [b"a\0\0"])),
         (np.bytes_(b"a\0"), ("bytes", [b"a\0"])),
@@ -54,7 +60,8 @@ def test_values_keep_their_kind(value, expected):
         (np.array([0, -1e300]), ValueError),
         ("\ud800", ValueError),
         (np.ma.array([1, 2], mask=[0, 1]), ValueError),
-        ([1, 2.5], TypeError),
+        ([1, 2.5, "a"], TypeError),
+        ([10**400, 0.5], ValueError),
         ([1, "a"], TypeError),
         ([1, None], TypeError),
         ([[1], [2]], TypeError),
@@ -70,6 +77,55 @@ def test_a_value_that_does_not_fit_is_named(value, error):
         encode({"good": 1, "bad": value})
     with pytest.raises(error, match="feature 'bad': step 1"):
         encode_sequence({}, {"bad": [None, value]})
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        2.0**24 + 1,
+        -1798871935.0,
+        1798871936.25,
+        2.0**63 - 1024,
+        np.float64(123456789),
+        [0.5, float("nan"), 123456789.0],
+        np.array([[float("inf"), 123456789]]),
+        np.array([123456789], ">f8"),
+        [0.5, 123456789],
+        [0.5, 2**60 + 1],  # As a float64 it would already have lost its last bit.
+        [0.5, np.uint64(2**64 - 1)],
+    ],
+    ids=str,
+)
+def test_a_large_number_that_float32_would_change_is_refused(value):
+    with pytest.raises(ValueError, match=r"feature 'id': .* would become .*int64.*float32"):
+        encode({"id": value})
+    with pytest.raises(ValueError, match=r"feature 'id': step 1: .* would become"):
+        encode_sequence({}, {"id": [0.5, value]})
+
+
+def test_steps_of_python_ints_become_floats_beside_steps_of_floats():
+    _, lists = decode_sequence(encode_sequence({}, {"x": [0, [1, 2], None, 0.5]}))
+    assert plain_lists(lists) == {"x": [("float", [0.0]), ("float", [1.0, 2.0]), None, ("float", [0.5])]}
+    with pytest.raises(ValueError, match="feature 'x': step 0: 123456789 would become"):
+        encode_sequence({}, {"x": [123456789, 0.5]})
+
+
+def test_a_buffer_of_pointers_is_not_taken_for_a_record():
+    for function in (decode, decode_sequence):
+        with pytest.raises(TypeError, match="must be bytes"):
+            function(np.array(encode({"a": 1}), object))
+
+
+@pytest.mark.parametrize("record", RANKING_LISTS)
+def test_a_list_of_examples_is_not_taken_for_one(record):
+    with pytest.raises(ExampleError, match="ExampleListWithContext"):
+        decode_sequence(record)
+    with pytest.raises(ExampleError):
+        decode(record)
+
+
+def test_a_name_may_start_with_a_new_line():
+    assert decode_sequence(encode_sequence({"\na": None}, {"\nb": []})) == ({"\na": None}, {"\nb": []})
 
 
 def test_names_and_steps_are_checked():

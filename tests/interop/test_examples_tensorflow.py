@@ -116,6 +116,14 @@ def test_tensorflow_parses_empty_names_lists_and_records(tmp_path):
     assert_parsed_alike(records, table.drop_columns(""))
 
 
+def test_a_tensor_is_refused_with_the_way_to_its_bytes():
+    tensor = tf.constant(tfrfs.encode({"a": 1}))
+    for attempt in (tfrfs.decode, tfrfs.decode_sequence, lambda tensor: tfrfs.arrow.decode(tf.stack([tensor] * 2))):
+        with pytest.raises(TypeError, match=r"\.numpy\(\)"):
+            attempt(tensor)
+    assert tfrfs.arrow.decode(tf.stack([tensor] * 2).numpy()).to_pydict() == {"a": [[1], [1]]}
+
+
 def test_rows_agree_with_tensorflows_messages_on_odd_and_mutated_bytes():
     speller, accepted = Speller(random.Random(5), odd=True), 0
     for _ in range(3000):

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tfrfs.arrow.survey import is_list_type
-from tfrfs.format.example import narrow_floats
+from tfrfs.format.floats import narrow_floats
 from tfrfs.format.frames import offsets_of
 
 _STRING_TYPES = {pa.binary(), pa.large_binary(), pa.binary_view(), pa.string(), pa.large_string(), pa.string_view()}

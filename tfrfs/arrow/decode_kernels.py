@@ -146,14 +146,16 @@ def _entry(data: Array, position: int, end: int) -> tuple[int, int, int, int]:
             value, value_stop, seen = start, position, seen | 2
         else:
             return BAD, end, end, end
+    if seen == 1 and key < key_stop and _at(data, key) == FIELD_1:  # This "name" is an entry of a nested Example.
+        return BAD, end, end, end
     return key, key_stop, value, value_stop
 
 
 @inlined
-def _first_slot(data: Array, start: int, stop: int, slots: Array) -> Any:
+def _first_slot(data: Array, start: int, stop: int, slots: Array, salts: Array) -> Any:
     digest = 0
     for position in range(start, stop):
-        digest = digest * 33 + _at(data, position)
+        digest = digest * 33 + salts[data[uint64(position)]]
     return (digest * 0x2545F4914F6CDD1D >> 40) & len(slots) - 1
 
 
@@ -169,10 +171,13 @@ def _is_name(data: Array, start: int, stop: int, names: Array, bounds: Array, nu
 
 
 @kernel
-def hash_names(names: Array, bounds: Array, slots: Array) -> None:
-    """Enter each name's number in `slots`, an open hash table that is full of -1 and has a power of two for a size."""
+def hash_names(names: Array, bounds: Array, slots: Array, salts: Array) -> None:
+    """Enter each name's number in `slots`, an open hash table that is full of -1 and has a power of two for a size.
+
+    `salts` has a random number for each value of a byte, so that a file cannot be made of names that collide.
+    """
     for number in range(len(bounds) - 1):
-        slot = _first_slot(names, bounds[number], bounds[number + 1], slots)
+        slot = _first_slot(names, bounds[number], bounds[number + 1], slots, salts)
         while slots[slot] >= 0:
             slot = (slot + 1) & len(slots) - 1
         slots[slot] = number
@@ -180,7 +185,7 @@ def hash_names(names: Array, bounds: Array, slots: Array) -> None:
 
 @kernel
 def locate(
-    data: Array, offsets: Array, names: Array, bounds: Array, slots: Array, spans: Array, strangers: Array
+    data: Array, offsets: Array, names: Array, bounds: Array, slots: Array, salts: Array, spans: Array, strangers: Array
 ) -> tuple[int, int, bool]:
     """Set `spans[section, name, record]` to each value. Section 0 is the features, and section 1 the feature lists.
 
@@ -201,7 +206,7 @@ def locate(
                 key, key_stop, value, value_stop = _entry(data, start, position)
                 if tag != FIELD_1 or key == BAD:
                     return IRREGULAR, strange, has_lists
-                slot = _first_slot(data, key, key_stop, slots)
+                slot = _first_slot(data, key, key_stop, slots, salts)
                 name = slots[uint64(slot)]
                 while name >= 0 and not _is_name(data, key, key_stop, names, bounds, name):
                     slot = (slot + 1) & len(slots) - 1

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -30,16 +30,27 @@ def survey_blocks(
 
 
 def decode_blocks(
-    blocks: Iterable[Block], schema: pa.Schema, *, strict: bool = False, threads: int | None = None
+    blocks: Iterable[Block],
+    schema: pa.Schema,
+    *,
+    expected: Collection[str] = (),
+    strict: bool = False,
+    threads: int | None = None,
 ) -> Generator[pa.RecordBatch, None, None]:
-    """Decode into batches of `schema`, about one a block. Other features are skipped, or raise if `strict`."""
+    """Decode into batches of `schema`, about one a block. Other features are skipped, or raise if `strict`.
+
+    Each of the `expected` columns must be in at least one record, if there are any.
+    """
     assembler = _Assembler(schema, strict=strict)
     scanner = _scanner(None if strict else [key.name for key in assembler.columns])
 
-    def decode(block: Block) -> list[pa.RecordBatch]:
-        return list(map(assembler.batch, scanner(block)))
+    def decode(block: Block) -> list[tuple["Scan", pa.RecordBatch]]:
+        return [(scan, assembler.batch(scan)) for scan in scanner(block)]
 
-    return (batch for batches in ordered_map(decode, blocks, threads or usable_cores()) for batch in batches)
+    decoded = (pair for pairs in ordered_map(decode, blocks, threads or usable_cores()) for pair in pairs)
+    return _expecting(
+        {key: column.name for key, column in assembler.columns.items() if column.name in expected}, decoded
+    )
 
 
 def decode_sampled(
@@ -52,6 +63,8 @@ def decode_sampled(
     for scan in scans:
         sample.append(scan)
         survey.merge(scan.survey)
+        if columns is None:
+            survey.check_density()
         size += scan.size
         if size >= SAMPLE_SIZE and not whole:
             break
@@ -76,6 +89,27 @@ def rebatch(batches: Iterable[pa.RecordBatch], size: int) -> Generator[pa.Record
             rows += len(batch) - start
     if held:
         yield pa.concat_batches(held)
+
+
+def _expecting(
+    unseen: dict[Key, str], decoded: Iterable[tuple["Scan", pa.RecordBatch]]
+) -> Generator[pa.RecordBatch, None, None]:
+    """Raise if no record has one of these columns. Batches wait a while for that, as a caller may take only a few."""
+    held: deque[pa.RecordBatch] = deque()
+    records, size, url = 0, 0, ""
+    for scan, batch in decoded:
+        held.append(batch)
+        if unseen:
+            unseen = {key: name for key, name in unseen.items() if key not in scan.survey.features}
+            records, size, url = records + len(batch), size + max(scan.size, batch.nbytes), url or scan.start.url
+        while held and (size >= SAMPLE_SIZE or not unseen):
+            yield held.popleft()
+    if unseen and records:
+        name = next(iter(unseen.values()))
+        raise ValueError(
+            f"none of the {records:,} records from {url} on has the feature {name!r}: "
+            f"check its name with `tfrfs schema`, or pass allow_missing={[name]} for a column of nulls"
+        )
 
 
 class _Assembler:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tfrfs.arrow.columns import lengths_of, value_type
 from tfrfs.arrow.survey import is_list_type
+from tfrfs.format.floats import narrow_floats
 
 
 def to_numpy(data: pa.Table | pa.RecordBatch, *, fill: float | None = None) -> dict[str, NDArray[Any]]:
@@ -28,7 +29,8 @@ def to_numpy(data: pa.Table | pa.RecordBatch, *, fill: float | None = None) -> d
 
 def _dense(column: pa.Array | pa.ChunkedArray, fill: float | None) -> NDArray[Any]:
     if column.null_count and fill is None:
-        raise ValueError("it has nulls: pass fill= to replace them")
+        cause = "it has nulls:" if column.null_count < len(column) else "no record has it: check its name, or"
+        raise ValueError(f"{cause} pass fill= to replace the nulls")
     if not is_list_type(column.type):
         values: NDArray[Any] = (column.drop_null() if column.null_count else column).to_numpy(zero_copy_only=False)
         if not column.null_count:
@@ -54,6 +56,8 @@ def _padded(values: NDArray[Any], places: NDArray[np.bool_], type: pa.DataType, 
         with np.errstate(all="ignore"):
             if np.array(fill).astype(values.dtype) != fill:
                 raise ValueError(f"fill={fill} does not fit {type}")
+    elif values.dtype == np.float32:
+        padding = narrow_floats(np.array([fill], float))
     padded = np.full(places.shape + values.shape[1:], padding, values.dtype)
     padded[places] = values
     return padded

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tfrfs.arrow.columns import allocate, first_misfit, kind_of, lengths_of
 from tfrfs.arrow.survey import Key, is_list_type
 from tfrfs.arrow.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64, KIND_NAMES, NO_KIND, frozen
-from tfrfs.format.example import narrow_floats
+from tfrfs.format.floats import narrow_floats
 from tfrfs.format.frames import HEADER, LARGEST_RECORD, OVERHEAD, Block, Bytes, Offsets, offsets_of
 from tfrfs.parallel import ordered_map, usable_cores
 

@@ -1,7 +1,8 @@
 """Running the decoding kernels over blocks, to get a survey and a list array for each feature."""
 
+import dataclasses
+import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,14 @@ from tfrfs.format.frames import LARGEST_RECORD, Block, offsets_of
 
 _MOST_CELLS = 1 << 21  # Records times features in one pass, which bounds the memory that sparse data takes.
 _STRANGERS_AT_ONCE = 2048
+_FEW_NAMES = 1024
+_SALTS = np.frombuffer(os.urandom(8 * 256), np.int64)
 _LIST_TYPES = {kind: pa.list_(values) for kind, values in VALUE_TYPES.items()}
 _BITS = {name: 1 << kind for kind, name in KIND_NAMES.items()}
 _ONLY_KIND = {bit: name for name, bit in _BITS.items()}
 
 
-@dataclass
+@dataclasses.dataclass
 class Scan:
     """The features of some neighbouring records. `arrays` lacks those that are absent throughout or of mixed kinds."""
 
@@ -45,7 +48,8 @@ class _Names:
         self.keys = [[Key(name, is_list) for name in self.names] for is_list in (False, True)]
         encoded = [name.encode() for name in self.names]
         slots = np.full(8 << len(encoded).bit_length(), -1, np.int64)
-        self.table = np.frombuffer(b"".join(encoded), np.uint8), offsets_of(np.array(list(map(len, encoded)))), slots
+        bounds = offsets_of(np.array(list(map(len, encoded))))
+        self.table = np.frombuffer(b"".join(encoded), np.uint8), bounds, slots, _SALTS
         kernels.hash_names(*self.table)
 
 
@@ -65,7 +69,7 @@ class Scanner:
 
     def _scan(self, block: Block) -> Iterator[Scan]:
         names = self._names
-        strangers = np.empty((_STRANGERS_AT_ONCE * self._discovers, 2), np.int64)
+        room = _STRANGERS_AT_ONCE * self._discovers
         while len(block):
             # Arrow's offsets have 32 bits.
             most = max(1, _MOST_CELLS // max(1, len(names.names))) if len(block.data) <= LARGEST_RECORD else 1
@@ -73,6 +77,7 @@ class Scanner:
             data = frozen(part.data)
             spans = np.zeros((2, len(names.names), len(part), 2), np.uint32)
             offsets = frozen(np.ascontiguousarray(part.offsets, np.int64))
+            strangers = np.empty((room, 2), np.int64)
             status, count, has_lists = kernels.locate(data, offsets, *names.table, spans, strangers)
             if status == IRREGULAR:
                 raise _Irregular
@@ -81,11 +86,16 @@ class Scanner:
                 found = {str(view[start:stop], "utf-8") for start, stop in strangers[:count].tolist()}
                 # A race between threads loses at most some names that the next block finds again.
                 names = self._names = _Names([*names.names, *found])
+                room *= 2  # Each try starts over, so there must be few.
                 continue
+            room = _STRANGERS_AT_ONCE * self._discovers
             scan = Scan(Place(part.url, part.first), len(data), Survey(len(part)), {})
             self._add_features(scan, data, names.keys[0], spans[0])
             if has_lists:
                 self._add_feature_lists(scan, data, names.keys[1], spans[1])
+            if self._discovers and len(names.names) > _FEW_NAMES + 4 * len(scan.survey.features):
+                # Every known name costs every record a cell, so forget them once most are no longer seen.
+                names = self._names = _Names(())
             yield scan
             block = block.cut(len(part), len(block))
 
@@ -197,4 +207,4 @@ def _rewritten(block: Block) -> Block:
         except ExampleError as error:
             raise ExampleError(error.reason, block.url, number) from None
     regular = Block.from_records(records)
-    return Block(regular.data, regular.offsets, block.url, block.first)
+    return dataclasses.replace(block, data=regular.data, offsets=regular.offsets)

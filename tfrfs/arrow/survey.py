@@ -10,6 +10,8 @@ from tfrfs.errors import ExampleError
 
 VALUE_TYPES = {"bytes": pa.binary(), "float": pa.float32(), "int64": pa.int64()}
 _LIST_MARK = "[]"
+_FEW_CELLS = 1 << 26
+_MOST_CELLS_PER_VALUE = 1000
 
 
 class Key(NamedTuple):
@@ -84,6 +86,18 @@ class Survey:
         for key, found in later.features.items():
             self.features[key] = self.features[key].merge(found) if key in self.features else found
         return self
+
+    def check_density(self) -> None:
+        """Raise if a column for every feature would make a table out of all proportion to the records."""
+        cells = self.records * len(self.features)
+        if cells <= _FEW_CELLS or len(self.features) <= _MOST_CELLS_PER_VALUE:
+            return
+        if cells > _MOST_CELLS_PER_VALUE * (self.records + sum(found.present for found in self.features.values())):
+            reason = (
+                f"{self.records:,} records have {len(self.features):,} different features, so their table would be "
+                "over 99.9% nulls: choose some with columns= or schema=, or read rows"
+            )
+            raise ExampleError(reason, next(reversed(self.features.values())).first.url)
 
     def column_name(self, key: Key) -> str:
         """A feature's own name, but `name[]` for a feature list that shares its name with a context feature."""

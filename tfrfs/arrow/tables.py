@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from tfrfs.arrow.decoding import decode_blocks, decode_sampled, rebatch, survey_blocks
 from tfrfs.arrow.encoding import encode_batches, encode_records, with_range_index
+from tfrfs.format.example import record_bytes
 from tfrfs.format.frames import BLOCK_SIZE, OVERHEAD, Block, Buffer
 from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read_blocks
@@ -24,6 +25,7 @@ def read(
     batch_size: int | None = None,
     columns: Sequence[str] | None = None,
     schema: pa.Schema | None = None,
+    allow_missing: Sequence[str] = (),
     **options: Any,
 ) -> pa.RecordBatchReader:
     """Stream Examples or SequenceExamples as Arrow batches of `batch_size` rows, or of about 1 MiB of records.
@@ -31,19 +33,25 @@ def read(
     `src` and `options`, such as `storage_options`, are as for `tfrfs.read`, and `src` may also be a `Reader`.
 
     With no `schema`, every column is a list, and the first 48 MiB decide which there are: a feature that first appears
-    later raises `ExampleError`. A `schema` chooses the features and their types, and `columns` picks among them.
+    later raises `ExampleError`. A `schema` chooses the features and their types, and `columns` picks among them. A
+    column that no record has raises `ValueError`, at the latest when the stream ends, unless it is in `allow_missing`.
     """
     if batch_size is not None and operator.index(batch_size) < 1:
         raise ValueError(f"batch_size must be positive, not {batch_size}")
-    schema, batches = _decode(_blocks_in(src, options), columns, schema, whole=False)
+    schema, batches = _decode(_blocks_in(src, options), columns, schema, allow_missing, whole=False)
     return pa.RecordBatchReader.from_batches(schema, rebatch(batches, batch_size) if batch_size else batches)
 
 
 def read_table(
-    src: Sources | Reader, *, columns: Sequence[str] | None = None, schema: pa.Schema | None = None, **options: Any
+    src: Sources | Reader,
+    *,
+    columns: Sequence[str] | None = None,
+    schema: pa.Schema | None = None,
+    allow_missing: Sequence[str] = (),
+    **options: Any,
 ) -> pa.Table:
     """Load all of `src`, as `read` would, but with a column for every feature, however late it first appears."""
-    schema, batches = _decode(_blocks_in(src, options), columns, schema, whole=True)
+    schema, batches = _decode(_blocks_in(src, options), columns, schema, allow_missing, whole=True)
     return pa.Table.from_batches(batches, schema)
 
 
@@ -70,8 +78,8 @@ def write(dst: Target | Writer | ShardedWriter, data: Any, mode: str = "w", **op
     """Write each row of `data` as an Example, or a SequenceExample if any column is a list of lists. Returns the count.
 
     `data` is anything with the Arrow stream interface, such as a pyarrow, pandas, Polars or DuckDB table. A null is
-    written as an absent feature, and floats are rounded to 32 bits. `dst`, `mode` and `options` are as for `Writer`.
-    `dst` may also be an open `Writer` or `ShardedWriter`, which is left open.
+    written as an absent feature, and floats are rounded as by `tfrfs.encode`. `dst`, `mode` and `options` are as for
+    `Writer`. `dst` may also be an open `Writer` or `ShardedWriter`, which is left open.
     """
     reader = _reader_of(data)
     blocks = encode_batches(reader, reader.schema)
@@ -86,10 +94,13 @@ def write(dst: Target | Writer | ShardedWriter, data: Any, mode: str = "w", **op
 def decode(
     records: Iterable[Buffer], *, columns: Sequence[str] | None = None, schema: pa.Schema | None = None
 ) -> pa.RecordBatch:
-    """Decode serialized records into one batch, with the columns that `read_table` would give."""
+    """Decode serialized records into one batch, with the columns that `read_table` would give.
+
+    One batch may well lack a rare feature, so a nullable column of `schema` that no record has is null.
+    """
     if isinstance(records, bytes | bytearray | memoryview | str):
         raise TypeError("decode takes a list of records: for one record, use tfrfs.decode")
-    schema, decoded = _decode(_blocks_of(records), columns, schema, whole=True)
+    schema, decoded = _decode(_blocks_of(records), columns, schema, None, whole=True)
     batches = list(decoded) or [pa.RecordBatch.from_pylist([], schema)]
     return batches[0] if len(batches) == 1 else pa.concat_batches(batches)
 
@@ -112,17 +123,26 @@ def first_records(blocks: Iterable[Block], count: int | None) -> Generator[Block
 
 
 def _decode(
-    blocks: Iterable[Block], columns: Sequence[str] | None, schema: pa.Schema | None, *, whole: bool
+    blocks: Iterable[Block],
+    columns: Sequence[str] | None,
+    schema: pa.Schema | None,
+    allow_missing: Sequence[str] | None,
+    *,
+    whole: bool,
 ) -> tuple[pa.Schema, Iterable[pa.RecordBatch]]:
+    """An `allow_missing` of None lets any column be missing."""
     columns = _checked(columns)
     if schema is None:
+        if allow_missing:
+            raise TypeError("allow_missing needs a schema, which gives those columns their types")
         return decode_sampled(blocks, columns, whole=whole)
     schema = pa.schema(schema)
     if columns is not None:
-        if missing := [name for name in columns if name not in schema.names]:
-            raise ValueError(f"the schema has no column {missing[0]!r}")
+        if missing := set(columns) - set(schema.names):
+            raise ValueError(f"the schema has no column {min(missing)!r}")
         schema = pa.schema(map(schema.field, columns))
-    return schema, decode_blocks(blocks, schema)
+    optional = _checked(allow_missing, "allow_missing")
+    return schema, decode_blocks(blocks, schema, expected=() if optional is None else set(schema.names) - set(optional))
 
 
 def _reader_of(data: Any) -> pa.RecordBatchReader:
@@ -141,12 +161,12 @@ def _write_blocks(writer: Writer | ShardedWriter, blocks: Iterable[Block]) -> in
     return count
 
 
-def _checked(columns: Sequence[str] | None) -> list[str] | None:
+def _checked(columns: Sequence[str] | None, keyword: str = "columns") -> list[str] | None:
     if columns is None:
         return None
     names = list(columns)
     if isinstance(columns, str) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"columns must be a list of names, not {columns!r}")
+        raise TypeError(f"{keyword} must be a list of names, not {columns!r}")
     return names
 
 
@@ -162,7 +182,7 @@ def _blocks_of(records: Iterable[Buffer]) -> Generator[Block, None, None]:
     held: list[bytes] = []
     first = size = 0
     for record in records:
-        held.append(record if type(record) is bytes else memoryview(record).tobytes())
+        held.append(record if type(record) is bytes else record_bytes(record))
         size += len(held[-1]) + OVERHEAD
         if size >= BLOCK_SIZE:
             yield dataclasses.replace(Block.from_records(held), first=first)

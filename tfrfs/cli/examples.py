@@ -15,12 +15,14 @@ import numpy as np
 from tfrfs.cli import console, options
 from tfrfs.errors import ExampleError
 from tfrfs.format.example import Feature, FeatureLists, Features, decode_sequence
+from tfrfs.format.floats import float_text
 from tfrfs.format.frames import Block
 from tfrfs.read.stream import read_blocks
 from tfrfs.storage.listing import Entry
 from tfrfs.storage.resolve import Resolver
 
 _MOST_VALUES, _MOST_STEPS, _MOST_BYTES = 12, 5, 80
+_WIDEST = 60  # One longer name is not worth padding all the others for.
 _PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 _showing = options.stack(
@@ -70,7 +72,7 @@ def schema(src: Any, sample: int | None, as_json: bool, **reading: Any) -> None:
         share = f"{found.present:,} ({found.present * 1000 // survey.records / 10:g}%)"
         kinds, kindless = ", ".join(found.kinds) or "-", f"{found.kindless:,}"
         table.append([console.printable(key.name), kinds, _span(found.lengths), _span(found.steps), share, kindless])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    widths = [min(_WIDEST, max(map(len, column))) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     summary = f"{console.counted(len(features), 'feature')} in {console.counted(survey.records, 'record')}"
     console.report(as_json, {"records": survey.records, "features": features}, *lines, summary)
@@ -102,6 +104,7 @@ def blocks_from_parquet(entries: list[Entry]) -> Generator[Block, None, None]:
 def convert_to_parquet(entries: list[Entry], dst: str, mode: str, scalars: bool, **reading: Any) -> int:
     """Write the Examples in some shards as one Parquet file. Returns the number of rows."""
     import tfrfs.arrow
+    from tfrfs.arrow.decoding import survey_blocks
     from tfrfs.arrow.parquet import write_parquet
 
     location, shards = Resolver(reading["storage_options"]).locate(dst), [entry.location for entry in entries]
@@ -110,8 +113,11 @@ def convert_to_parquet(entries: list[Entry], dst: str, mode: str, scalars: bool,
         raise click.UsageError("--scalars reads the records twice, so they cannot come from a pipe")
 
     def read() -> Any:
-        whole_schema = None if once else tfrfs.arrow.infer_schema(shards, scalars=scalars, **reading)
-        return tfrfs.arrow.read(shards, schema=whole_schema, **reading)
+        if once:
+            return tfrfs.arrow.read(shards, **reading)
+        survey = survey_blocks(read_blocks(shards, **reading))
+        survey.check_density()
+        return tfrfs.arrow.read(shards, schema=survey.schema(scalars=scalars), **reading)
 
     return write_parquet(location, read, "anything" if mode == "w" else "absent")
 
@@ -163,8 +169,8 @@ def _json_values(feature: Feature) -> Any:
         return list(map(_json_string, feature))
     if feature.dtype == np.int64:
         return feature.tolist()
-    # The fewest digits that give the same float32 back. JSON has no numbers for NaN and the infinities.
-    return [number if math.isfinite(number) else json.dumps(number) for number in map(float, map(str, feature))]
+    # JSON has no numbers for NaN and the infinities.
+    return [number if math.isfinite(number) else json.dumps(number) for number in map(float, map(float_text, feature))]
 
 
 def _json_string(value: bytes) -> str | dict[str, str]:
@@ -180,7 +186,7 @@ def _as_text(number: int, record: bytes, message: tuple[Features, FeatureLists] 
         return f"{lines[0]}, not an Example\n  {_text_string(record, full)}\n"
     context, lists = message
     names = {name: console.printable(name) for name in [*context, *lists]}
-    width = max(map(len, names.values()), default=0)
+    width = min(_WIDEST, max(map(len, names.values()), default=0))
     lines += [f"  {names[name]:{width}}  {_text_values(context[name], full)}" for name in sorted(context)]
     for name, steps in sorted(lists.items()):
         shown = steps if full else steps[:_MOST_STEPS]
@@ -195,8 +201,10 @@ def _text_values(feature: Feature, full: bool) -> str:
     shown = feature if full else feature[:_MOST_VALUES]
     if isinstance(shown, list):
         kind, values = "bytes", [_text_string(value, full) for value in shown]
+    elif shown.dtype == np.int64:
+        kind, values = "int64", list(map(str, shown))
     else:
-        kind, values = "int64" if shown.dtype == np.int64 else "float", list(map(str, shown))
+        kind, values = "float", list(map(float_text, shown))
     return f"{kind} [{', '.join(values)}" + (f", ...] ({len(feature):,} values)" if len(shown) < len(feature) else "]")
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tfrfs.errors import ExampleError
 from tfrfs.format.example_messages import sequence_example_class
+from tfrfs.format.floats import LARGEST_EXACT, narrow_floats, require_exact
 from tfrfs.format.frames import Buffer
 
 
@@ -23,7 +24,6 @@ Features: TypeAlias = dict[str, Feature]
 FeatureLists: TypeAlias = dict[str, list[Feature]]
 
 _INT64 = range(-(2**63), 2**63)
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _STRINGS = (bytes, str, bytearray, memoryview)
 
 
@@ -31,8 +31,9 @@ def encode(features: Mapping[str, object]) -> bytes:
     """Serialize an Example. Equal features give equal bytes, in whatever order they come.
 
     A value is an int, bool, float, str or bytes, a list of one of those, or an array, which is flattened in row-major
-    order. Floats are rounded to 32 bits and text is stored as UTF-8. `None` and a bare `[]` give a feature with no
-    kind. A value that does not fit raises `TypeError` or `ValueError`, naming its feature.
+    order. A list of ints and floats is stored as floats, and text as UTF-8. `None` and a bare `[]` give a feature with
+    no kind. Floats are rounded to 32 bits, except those from 2**24 to 2**63 in size, which may be ids or time stamps
+    and must fit exactly. A value that does not fit raises `TypeError` or `ValueError`, naming its feature.
     """
     message = sequence_example_class()()
     _set_entries(message.features, features, _set_feature)
@@ -68,25 +69,23 @@ def decode_sequence(record: Buffer) -> tuple[Features, FeatureLists]:
     """
     message = _parse(record, "an Example or SequenceExample")
     lists = {entry.key: list(map(_values_of, entry.value.steps)) for entry in message.feature_lists.entries}
+    if "\n" in "".join(lists):
+        _refuse_nested_examples(message.feature_lists)
     return _features_of(message), lists
 
 
-def narrow_floats(values: NDArray[Any], dtype: type[np.floating[Any]] = np.float32) -> NDArray[Any]:
-    """Round floats to `dtype`, raising `ValueError` if a finite one would become infinite."""
-    if values.dtype == dtype:
-        return values
-    with np.errstate(all="ignore"):
-        narrow = values.astype(dtype)
-    infinite = np.isinf(narrow)
-    if infinite.any() and len(lost := values[infinite & np.isfinite(values)]):
-        raise ValueError(f"{lost[0]} is outside the range of {dtype.__name__}")
-    return narrow
+def record_bytes(record: Buffer) -> bytes:
+    """A copy of any buffer that holds a record."""
+    view = memoryview(record)
+    if view.format == "O":  # Its bytes are only the addresses of objects.
+        raise TypeError(f"a record must be bytes, not {type(record).__name__}: for a tensor, pass its .numpy()")
+    return view.tobytes()
 
 
 def _parse(record: Buffer, expected: str) -> Any:
     message = sequence_example_class()()
     if not isinstance(record, bytes):
-        record = memoryview(record).tobytes()
+        record = record_bytes(record)
     try:
         message.MergeFromString(record)
     except (_protobuf_error(), UnicodeDecodeError):
@@ -108,7 +107,19 @@ def _protobuf_error() -> type[Exception]:
 
 
 def _features_of(message: Any) -> Features:
-    return {entry.key: _values_of(entry.value) for entry in message.features.entries}
+    features = {entry.key: _values_of(entry.value) for entry in message.features.entries}
+    if "\n" in "".join(features):
+        _refuse_nested_examples(message.features)
+    return features
+
+
+def _refuse_nested_examples(section: Any) -> None:
+    """An Example one level too deep parses too: each of its entries, whose first byte is 0x0A, passes for a name."""
+    if any(entry.key.startswith("\n") and not entry.HasField("value") for entry in section.entries):
+        raise ExampleError(
+            "not an Example or SequenceExample: it holds Examples, as TF-Ranking's ExampleListWithContext does, "
+            "so parse it with its own message class"
+        )
 
 
 def _values_of(feature: Any) -> Feature:
@@ -144,12 +155,18 @@ def _set_steps(feature_list: Any, steps: Any) -> None:
     if isinstance(steps, _STRINGS) or not (isinstance(steps, Sequence) or hasattr(steps, "__array__")):
         raise TypeError(f"a feature list must be a list or array of steps, not {type(steps).__name__}")
     feature_list.SetInParent()
-    add = feature_list.steps.add
-    for number, step in enumerate(steps):
-        try:
-            _set_feature(add(), step)
-        except (TypeError, ValueError) as error:
-            raise _located(error, f"step {number}") from None
+    add, kinds, number = feature_list.steps.add, set(), 0
+    try:
+        for number, step in enumerate(steps):  # noqa: B007
+            _set_feature(feature := add(), step)
+            kinds.add(feature.WhichOneof("kind"))
+        # TensorFlow parses only steps of one kind. An array keeps its type, but a Python 0 may well mean 0.0.
+        if "int64_list" in kinds and "float_list" in kinds:
+            for number, (feature, step) in enumerate(zip(feature_list.steps, steps, strict=True)):  # noqa: B007
+                if feature.HasField("int64_list") and not hasattr(step, "__array__"):
+                    _set_ints_and_floats(feature, feature.int64_list.value[:])
+    except (TypeError, ValueError) as error:
+        raise _located(error, f"step {number}") from None
 
 
 def _located(error: Exception, place: str) -> Exception:
@@ -161,7 +178,7 @@ def _set_feature(feature: Any, value: Any) -> None:
     exact = type(value)
     if exact is int and value in _INT64:
         feature.int64_list.value.append(value)
-    elif exact is float and abs(value) <= _FLOAT32_MAX:
+    elif exact is float and abs(value) <= LARGEST_EXACT:
         feature.float_list.value.append(value)
     elif exact is bytes or exact is str:
         feature.bytes_list.value.append(value.encode() if exact is str else value)
@@ -178,6 +195,8 @@ def _set_feature(feature: Any, value: Any) -> None:
 def _set_list(feature: Any, values: Sequence[Any]) -> None:
     types = set(map(type, values))
     setters = {_set_ints} if types == {int} else set(map(_setter_for, types))
+    if len(setters) > 1 and _set_strings not in setters:
+        setters = {_set_ints_and_floats}
     if len(setters) > 1:
         names = " and ".join(sorted(item.__name__ for item in types))
         raise TypeError(f"a feature holds one kind of value, but this list mixes {names}")
@@ -231,6 +250,12 @@ def _set_int_likes(feature: Any, values: Sequence[Any]) -> None:
 def _set_floats(feature: Any, values: Any) -> None:
     feature.float_list.SetInParent()
     feature.float_list.value.extend(narrow_floats(np.asarray(values)).tolist())
+
+
+def _set_ints_and_floats(feature: Any, values: Sequence[Any]) -> None:
+    ints = [int(value) for value in values if not isinstance(value, float | np.floating)]
+    require_exact(number for number in ints if abs(number) > LARGEST_EXACT)
+    _set_floats(feature, list(map(float, values)))
 
 
 def _set_strings(feature: Any, values: Sequence[Any]) -> None:

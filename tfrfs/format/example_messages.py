@@ -18,21 +18,25 @@ def sequence_example_class() -> Any:
     choice = {"oneof_index": 0}
     # In a oneof, a key is written even when it is empty, which TensorFlow's parser needs.
     key = {"type": field.TYPE_STRING, **choice}
+
+    def nested(name: str) -> dict[str, Any]:
+        return {"type": field.TYPE_MESSAGE, "type_name": name}  # Protobuf 4 does not infer the type from its name.
+
     layouts: dict[str, dict[str, dict[str, Any]]] = {
         "BytesList": {"value": {"type": field.TYPE_BYTES, **many}},
         "FloatList": {"value": {"type": field.TYPE_FLOAT, **many}},
         "Int64List": {"value": {"type": field.TYPE_INT64, **many}},
         "Feature": {
-            "bytes_list": {"type_name": "BytesList", **choice},
-            "float_list": {"type_name": "FloatList", **choice},
-            "int64_list": {"type_name": "Int64List", **choice},
+            "bytes_list": {**nested("BytesList"), **choice},
+            "float_list": {**nested("FloatList"), **choice},
+            "int64_list": {**nested("Int64List"), **choice},
         },
-        "NamedFeature": {"key": key, "value": {"type_name": "Feature"}},
-        "Features": {"entries": {"type_name": "NamedFeature", **many}},
-        "FeatureList": {"steps": {"type_name": "Feature", **many}},
-        "NamedFeatureList": {"key": key, "value": {"type_name": "FeatureList"}},
-        "FeatureLists": {"entries": {"type_name": "NamedFeatureList", **many}},
-        "SequenceExample": {"features": {"type_name": "Features"}, "feature_lists": {"type_name": "FeatureLists"}},
+        "NamedFeature": {"key": key, "value": nested("Feature")},
+        "Features": {"entries": {**nested("NamedFeature"), **many}},
+        "FeatureList": {"steps": {**nested("Feature"), **many}},
+        "NamedFeatureList": {"key": key, "value": nested("FeatureList")},
+        "FeatureLists": {"entries": {**nested("NamedFeatureList"), **many}},
+        "SequenceExample": {"features": nested("Features"), "feature_lists": nested("FeatureLists")},
     }
     file = descriptor_pb2.FileDescriptorProto(name="tfrfs/example.proto", package="tfrfs", syntax="proto3")
     for name, fields in layouts.items():

@@ -12,6 +12,7 @@ from tfrfs.arrow.columns import kind_of, lengths_of, value_type
 from tfrfs.arrow.decoding import decode_blocks
 from tfrfs.arrow.encoding import encode_batches
 from tfrfs.arrow.survey import Key, is_list_type
+from tfrfs.format.floats import may_be_id, require_exact
 from tfrfs.format.frames import Block, offsets_of
 from tfrfs.spark.options import BYTE_ARRAY, EXAMPLE
 
@@ -46,6 +47,8 @@ def to_blocks(batch: pa.RecordBatch, record_type: str | None, threads: int) -> I
         return [Block.from_records(batch.column(0).to_numpy(zero_copy_only=False).tolist())]
     stored = _stored_schema(batch.schema)
     if stored != batch.schema:
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            _check_decimals(name, column)
         columns = (_densified(column) if _is_vector(column.type) else column for column in batch.columns)
         batch = pa.record_batch([column.cast(type) for column, type in zip(columns, stored.types, strict=True)], stored)
     return encode_batches([batch], stored, threads=threads)
@@ -62,6 +65,19 @@ def to_batches(
     if stored == schema:
         return batches
     return (pa.record_batch(list(map(_restored, batch.columns, schema)), schema=schema) for batch in batches)
+
+
+def _check_decimals(name: str, values: pa.Array) -> None:
+    """The encoder sees decimals as float64, by when the last digits of a large one may be gone."""
+    if not pa.types.is_decimal(value_type(values.type)):
+        return
+    while is_list_type(values.type):
+        values = values.flatten()
+    large = values.filter(may_be_id(values.cast(pa.float64()).to_numpy(zero_copy_only=False)))
+    try:
+        require_exact(number.as_py() for number in large)
+    except ValueError as error:
+        raise ValueError(f"column {name!r}: {error}") from None
 
 
 def _stored_schema(schema: pa.Schema) -> pa.Schema:

@@ -18,7 +18,8 @@ class Decoder:
 
     Use it as a loader's `collate_fn` or a dataset's `batch_transform`. It returns a dict with a tensor for each numeric
     feature and a list for each other one. `schema` and `columns` are as for `tfrfs.arrow.decode`. Missing features and
-    lists of unequal lengths raise, unless `fill` gives the number to pad with.
+    lists of unequal lengths raise, unless `fill` gives the number to pad with. A field with `nullable=False` must be
+    in every record even then, so a misspelt name cannot pass for padding.
     """
 
     def __init__(
