@@ -1,5 +1,6 @@
 """The Flask layer, through Flask's test client."""
 
+import bz2
 import gzip
 import io
 import os
@@ -141,7 +142,7 @@ def test_a_chunked_body_that_the_server_hides_is_not_taken_for_empty(dst):
     [
         (lambda: request.form, "parsed as a form"),
         (lambda: request.files, "parsed as a form"),
-        (lambda: request.get_data(), "get_data"),
+        (lambda: request.get_data(), "get_data"),  # This fails if Werkzeug renames its private `_cached_data`.
         (lambda: request.stream.read(1), "request.stream"),
         (lambda: body(request), "taken by tfrfs"),
     ],
@@ -182,6 +183,45 @@ def test_body_feeds_read_whatever_the_type(kind, pack):
 def test_records_answers_damage_with_400(sent, says):
     reply = call(lambda: [len(list(records(request, max_record_size=200)))], sent, "a/b")
     assert reply.status_code == 400 and says in reply.text
+
+
+MEBIBYTE = framed([bytes(1 << 20)])
+
+
+@pytest.mark.parametrize("environ", [None, CHUNKED])
+@pytest.mark.parametrize("pack", [bz2.compress, gzip.compress])
+def test_records_answers_a_decompression_bomb_with_413(local, pack, environ):
+    writers = []
+
+    def view():
+        with tfrfs.Writer(local / "out") as writer:
+            writers.append(writer)
+            writer.write_many(records(request))
+        return ""
+
+    reply = call(view, pack(MEBIBYTE) * 200, "a/b", environ)
+    assert reply.status_code == 413 and "inflates" in reply.text and "max_inflated_size" in reply.text
+    assert local.names() == [] and writers[0].count < 110
+
+
+def test_a_large_upload_that_compresses_as_real_data_does_is_taken():
+    sent = gzip.compress(framed([os.urandom(10_000) + bytes(1 << 20)])) * 150
+    assert call(lambda: [sum(1 for _ in records(request))], sent, "a/b").json == [150]
+
+
+@pytest.mark.parametrize("count", [2, 100])
+def test_the_bound_on_inflation_can_be_set_to_the_byte(count):
+    def status(limit):
+        sent = bz2.compress(MEBIBYTE) * count
+        return call(lambda: [sum(1 for _ in records(request, max_inflated_size=limit))], sent, "a/b").status_code
+
+    assert [status(count * len(MEBIBYTE) - short) for short in (0, 1)] == [200, 413]
+
+
+def test_a_bomb_that_holds_no_records_is_refused_at_its_start():
+    packed = bz2.compress(bytes(1 << 24))
+    for start in (b"", bz2.compress(MEBIBYTE)):  # Inflating all 160 GiB would outlast the test.
+        assert call(lambda: [len(list(records(request)))], start + packed * 10_000, "a/b").status_code == 400
 
 
 def test_send_shard_sends_the_stored_bytes(place):

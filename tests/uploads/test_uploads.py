@@ -130,11 +130,21 @@ def test_a_file_is_an_ordinary_stream():
         ("filename*=UTF-8''%E2%82%AC.txt", "€.txt"),
         ("filename*=UTF-8''%E2%82%AC.txt; filename=\"euro.txt\"", "€.txt"),
         ('filename=""', ""),
+        ('filename = "dir\\"', "dir\\"),
+        ('x="; filename=no"; filename=yes ;;', "yes"),
+        ("filename*0=a; filename*1=b", "ab"),
+        pytest.param(f'filename="{";" * 4000}"', ";" * 4000, id="semicolons"),
     ],
 )
 def test_file_names(disposition, filename):
     sent = f"--{BOUNDARY}\r\ncontent-disposition: form-data; name=f; {disposition}\r\n\r\ndata\r\n".encode()
     assert [(file.field, file.filename, file.read()) for file in opened([form(sent)])] == [("f", filename, b"data")]
+
+
+def test_a_header_of_quoted_semicolons_is_read_in_one_pass():
+    name = ";" * 3_000_000  # A pass for each semicolon would take hours.
+    headers = [(b"Content-Disposition", f'attachment; filename="{name}"'.encode())]
+    assert next(uploaded_files(Body(Pieces([b"x"]), 1), headers, print)).filename == name
 
 
 def with_headers(headers):
@@ -147,13 +157,14 @@ def with_headers(headers):
         (b"just text", "no closing boundary"),
         (b"--other\r\n", "malformed"),
         (with_headers(b"no colon"), "malformed"),
+        (with_headers(b"Content-Disposition: form-data; name=a" + b";b=c" * 99), "more than 32 options"),
         (with_headers(b"X: " + b"y" * 100_000), "header size"),
         (with_headers(b"Content-Type: a/b"), "no Content-Disposition"),
         (with_headers(b'Content-Disposition: form-data; name=f; filename="\xff"'), "cannot be read"),
         (with_headers(b"Content-Disposition: form-data; filename=a\r\nContent-Transfer-Encoding: base64"), "base64"),
         (form(part("note", b"\xff")), "'note' is not utf-8"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_malformed_forms(sent, says):
     with pytest.raises(UploadError, match=says) as caught:

@@ -1,5 +1,6 @@
 """From a Flask request to streams and records."""
 
+import contextlib
 import errno
 from collections.abc import Iterator
 from typing import Any
@@ -9,10 +10,16 @@ from werkzeug.exceptions import BadRequest, Conflict, default_exceptions
 from werkzeug.wrappers import Request
 from werkzeug.wsgi import LimitedStream, get_input_stream
 
-from tfrfs.errors import CorruptError
-from tfrfs.read.stream import read
 from tfrfs.storage.resolve import Target
-from tfrfs.uploads import LARGEST_WHOLE_FILE, Body, FileStream, Limits, uploaded_files, write_file
+from tfrfs.uploads import (
+    LARGEST_UPLOADED_RECORD,
+    Body,
+    FileStream,
+    Limits,
+    uploaded_files,
+    uploaded_records,
+    write_file,
+)
 from tfrfs.write.sink import Sink
 from tfrfs.write.writer import Writer
 
@@ -65,8 +72,9 @@ def files(request: Request) -> Iterator[FileStream]:
     """
     stream = body(request)
     form: MultiDict[str, str] = MultiDict()
-    vars(request).update(form=form)
-    vars(request).pop("values", None)  # It would go on showing the form as it was.
+    request.form = form  # type: ignore[assignment]
+    with contextlib.suppress(KeyError):
+        del request.values  # It would go on showing the form as it was.
     headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in request.headers]
     return uploaded_files(stream, headers, form.add)
 
@@ -74,7 +82,8 @@ def files(request: Request) -> Iterator[FileStream]:
 def body(request: Request) -> Body:
     """The body as a binary stream for `tfrfs.read`, whatever its Content-Type.
 
-    Reading raises a 400 if the upload is cut short, and a 413 past `request.max_content_length`.
+    Reading raises a 400 if the upload is cut short, and a 413 past `request.max_content_length`. That counts the bytes
+    sent: `records` also bounds what they inflate to.
     """
     if reader := _earlier_reader(request):
         raise RuntimeError(
@@ -90,20 +99,19 @@ def body(request: Request) -> Body:
     # Not request.stream, which refuses a body of exactly the limit.
     stream = Body(get_input_stream(environ), length, limits, lambda status, why: default_exceptions[status](why))
     # With these set, a later request.form takes no bytes from under the stream.
-    vars(request).update(form=ImmutableMultiDict(), files=ImmutableMultiDict())
+    request.form, request.files = ImmutableMultiDict(), ImmutableMultiDict()
     return stream
 
 
-def records(request: Request, *, max_record_size: int = 4 * LARGEST_WHOLE_FILE) -> Iterator[bytes]:
-    """`tfrfs.read(body(request))`, with damaged data, or a record over `max_record_size`, answered by a 400."""
-    return _blaming_client(read(body(request), max_record_size=max_record_size))
+def records(
+    request: Request, *, max_record_size: int = LARGEST_UPLOADED_RECORD, max_inflated_size: int | None = None
+) -> Iterator[bytes]:
+    """The records of an uploaded TFRecord file. Damaged data, or a record over `max_record_size`, is a 400.
 
-
-def _blaming_client(uploaded: Iterator[bytes]) -> Iterator[bytes]:
-    try:
-        yield from uploaded
-    except CorruptError as error:
-        raise BadRequest(str(error)) from error
+    A body that inflates to over `max_inflated_size` bytes is a 413. By default, that is 64 MiB plus 200 times the
+    bytes received so far.
+    """
+    return uploaded_records(body(request), max_record_size=max_record_size, max_inflated_size=max_inflated_size)
 
 
 def _store(uploads: Iterator[FileStream], writer: Sink, filename: str | None) -> int:
@@ -116,6 +124,7 @@ def _store(uploads: Iterator[FileStream], writer: Sink, filename: str | None) ->
 
 
 def _earlier_reader(request: Request) -> str | None:
+    """Werkzeug has no public way to ask what has read the body, so this looks at what it has cached."""
     cached = vars(request)
     if _TAKEN in request.environ:
         return "taken by tfrfs"

@@ -2,11 +2,13 @@
 
 from tfrfs.uploads.body import Body, Limits, UploadError
 from tfrfs.uploads.forms import uploaded_files
+from tfrfs.uploads.records import LARGEST_UPLOADED_RECORD, uploaded_records
 from tfrfs.uploads.sending import shard_pieces
 from tfrfs.uploads.stored import LARGEST_WHOLE_FILE, PART_SIZE, stored_files, write_file
 from tfrfs.uploads.streams import FileStream
 
 __all__ = [
+    "LARGEST_UPLOADED_RECORD",
     "LARGEST_WHOLE_FILE",
     "PART_SIZE",
     "Body",
@@ -16,5 +18,6 @@ __all__ = [
     "shard_pieces",
     "stored_files",
     "uploaded_files",
+    "uploaded_records",
     "write_file",
 ]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from tfrfs.format.frames import Buffer
 from tfrfs.storage.resolve import Readable
 from tfrfs.uploads.streams import PieceStream
 
@@ -47,8 +48,14 @@ class Body(PieceStream):
         self, stream: Readable, length: int | None, limits: Limits | None = None, refusal: Refusal = UploadError
     ) -> None:
         self.limits, self.refusal = limits or Limits(), refusal
+        self.taken = 0  # The bytes read so far.
         _check_size(length or 0, self.limits, refusal)
         super().__init__(_checked_pieces(stream, length, self.limits, refusal))
+
+    def _take(self, most: int) -> Buffer:
+        piece = super()._take(most)
+        self.taken += len(piece)
+        return piece
 
 
 def _checked_pieces(stream: Readable, length: int | None, limits: Limits, refusal: Refusal) -> Iterator[bytes]:

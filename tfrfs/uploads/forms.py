@@ -1,8 +1,10 @@
 """The files and fields of a request, whether its body is a multipart form or one raw file."""
 
+import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
-from email.message import Message
-from typing import TypeAlias
+from email.utils import decode_params, unquote
+from typing import Any, TypeAlias
 
 from tfrfs.uploads.body import Body
 from tfrfs.uploads.multipart import Parts
@@ -11,6 +13,8 @@ from tfrfs.uploads.streams import FileStream
 OnField: TypeAlias = Callable[[str, str], object]
 
 _FULL_FIELDS = 32  # Fields stay in memory, so together they may hold this many times the limit for one.
+_OPTION = re.compile(r';\s*+(?P<name>[^\s;=]++)\s*+(?:=\s*+(?P<value>(?:"(?:[^"\\]++|\\.)*+")?[^;]*+))?')
+_MOST_OPTIONS = 32
 _CHARSETS = {"utf-8", "ascii", "us-ascii", "iso-8859-1"}
 _UNENCODED = {"", "identity", "binary", "8bit", "7bit"}
 
@@ -80,14 +84,17 @@ class _Description:
 
 
 def _options(header: str) -> dict[str, str]:
-    if ";" not in header:
-        return {}
-    message = Message()
-    message["Content-Type"] = header
-    options: list[tuple[str, str | tuple[str, str, str]]] = [*message.get_params([])[1:]]
+    """The email package's own parser takes quadratic time over quoted semicolons, so it only decodes them here."""
+    found = list(itertools.islice(_OPTION.finditer(header), _MOST_OPTIONS + 1))
+    if len(found) > _MOST_OPTIONS:
+        raise ValueError(f"it has more than {_MOST_OPTIONS} options")
+    pairs = [(match["name"].lower(), (match["value"] or "").strip()) for match in found]
+    options: list[tuple[str, Any]] = decode_params([("", ""), *pairs])[1:]
     # A tuple is the `filename*=` form, which comes last and so wins. Browsers and curl write a quote as %22.
     return {
-        name: value.replace("%22", '"') if isinstance(value, str) else _decoded(value[2].encode("latin-1"), value[0])
+        name: unquote(value).replace("%22", '"')
+        if isinstance(value, str)
+        else _decoded(unquote(value[2]).encode("latin-1"), value[0])
         for name, value in options
     }
 
