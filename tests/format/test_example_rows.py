@@ -1,3 +1,4 @@
+import gc
 import pickle
 import subprocess
 import sys
@@ -177,6 +178,12 @@ def test_the_last_of_a_repeated_key_wins():
 def test_other_records_raise(record, says):
     with pytest.raises(ExampleError, match=says):
         decode(record)
+
+
+def test_the_message_classes_outlive_a_garbage_collection():
+    record = encode_sequence({"a": 1}, {"b": [0.5]})
+    gc.collect()
+    assert encode_sequence(*decode_sequence(record)) == record
 
 
 def test_the_error_pickles():

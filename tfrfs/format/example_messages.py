@@ -10,6 +10,11 @@ def sequence_example_class() -> Any:
 
     The maps are declared as repeated entries, which is the same on the wire but keeps their order.
     """
+    return _message_classes()["tfrfs.SequenceExample"]
+
+
+@functools.cache  # Protobuf 4.24 crashes once the class of a nested message has been garbage collected.
+def _message_classes() -> dict[str, Any]:
     # Imported here, since protobuf would slow down `import tfrfs`.
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
@@ -47,4 +52,4 @@ def sequence_example_class() -> Any:
             message.oneof_decl.add(name="kind")
     pool = descriptor_pool.DescriptorPool()
     pool.AddSerializedFile(file.SerializeToString())
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("tfrfs.SequenceExample"))
+    return message_factory.GetMessageClassesForFiles([file.name], pool)
