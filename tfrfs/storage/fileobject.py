@@ -33,7 +33,13 @@ def locate_file_object(file: Any) -> Location:
     if isinstance(file, io.TextIOBase):
         raise TypeError("records are binary: open the file with 'rb' or 'wb', or pass its .buffer")
     name = getattr(file, "name", None)
-    return Location(FileObjectStore(file), "", redact(name) if isinstance(name, str) else f"<{type(file).__name__}>")
+    url = redact(name) if isinstance(name, str) else f"<{type(file).__name__}>"
+    return _FileObjectLocation(FileObjectStore(file), "", url)
+
+
+class _FileObjectLocation(Location):
+    def require(self, expect: Expect) -> None:
+        """No precondition applies, as the caller has opened the file already."""
 
 
 class FileObjectStore(Store):

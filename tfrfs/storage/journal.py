@@ -1,7 +1,6 @@
 """The journal of a local append, by which readers leave out its uncommitted tail, and the next writer cuts that off."""
 
 import contextlib
-import errno
 import hashlib
 import logging
 import os
@@ -77,26 +76,20 @@ def begin(path: str, file: IO[bytes], tail_size: int, marker: bytes) -> Journal:
 
 def end(path: str) -> None:
     """Remove the journal. That needs no sync, as it no longer fits once the marker is gone."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError):
         os.unlink(path_of(path))
 
 
 def read(path: str) -> Journal | None:
     """The journal, if there is one that fits the file."""
-    try:
-        with open(path_of(path), "rb", opener=_open_untrusted) as stored, open(path, "rb", buffering=0) as file:
-            own, shard = os.fstat(stored.fileno()), os.fstat(file.fileno())
-            # A user who may not write the shard must not be able to have it cut.
-            if not (stat.S_ISREG(own.st_mode) and (side_folder.is_trusted(own, shard) or shard.st_mode & 0o022)):
-                return None
-            journal = Journal.decode(stored.read(256))
-            return journal if journal.fits(file) else None
-    except (ValueError, FileNotFoundError, IsADirectoryError):
-        return None
-    except OSError as error:
-        if error.errno == errno.ELOOP:
-            return None
-        raise
+    with contextlib.suppress(ValueError, FileNotFoundError):
+        own, shard = os.lstat(path_of(path)), os.stat(path)
+        # A user who may not write the shard must not be able to have it cut.
+        if stat.S_ISREG(own.st_mode) and (side_folder.is_trusted(own, shard) or shard.st_mode & 0o022):
+            with open(path_of(path), "rb", opener=_open_untrusted) as stored, open(path, "rb", buffering=0) as file:
+                journal = Journal.decode(stored.read(256))
+                return journal if journal.fits(file) else None
+    return None
 
 
 def roll_back(path: str) -> None:

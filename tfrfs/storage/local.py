@@ -35,7 +35,7 @@ class LocalStore(Store):
             if descriptor is not None and descriptors.is_write_only(descriptor):  # So that every mode can write it.
                 raise FileNotFoundError(errno.ENOENT, "the descriptor is open only for writing", location.url)
         if not stat.S_ISREG(status.st_mode):
-            return FileInfo(None, "stream")
+            return FileInfo(None, None)
         for _ in range(0 if side_folder.holds(path) else _MOST_STATS):
             if old := _journal_of(path):
                 version = Version(old.size, old.mtime_ns, status.st_ino)
@@ -90,14 +90,16 @@ class LocalStore(Store):
 
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
         path, is_side_file = location.path, side_folder.holds(location.path)
-        if only and not os.path.lexists(path):  # Locking would make its folder.
+        try:
+            _status(location, follow=False)
+        except (FileNotFoundError, NotADirectoryError):
             return
         with self.lock(location) if only and not is_side_file else contextlib.nullcontext():
             if only and (found := location.find()) and found.version != only.version:
                 return
             try:
                 os.unlink(path)
-            except (FileNotFoundError, NotADirectoryError):
+            except FileNotFoundError:
                 return
             except PermissionError:  # Windows cannot delete a file that is open.
                 LocalSource.close_all(path)

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import functools
 import os
-import re
 import stat
 import time
 from collections.abc import Iterator
@@ -13,7 +12,6 @@ from typing import IO
 from tfrfs.parallel import Pipeline
 from tfrfs.storage import append_marker, journal, permissions, side_folder, write_ids
 from tfrfs.storage.base import (
-    SIDE_FOLDER,
     Buffer,
     Expect,
     Location,
@@ -28,7 +26,6 @@ from tfrfs.storage.local_source import LocalSource, Version, copy_in_kernel
 _WORTH_A_THREAD = 256 << 10
 _COPY_STEP = 1 << 20
 _INDEX_MAGIC = b"TFRFSIDX"
-_STAGED_NAME = re.compile(rf"/{re.escape(SIDE_FOLDER)}/[^/]*\.{write_ids.PATTERN}\.tmp$")
 
 
 class _FileStage(Stage):
@@ -42,8 +39,8 @@ class _FileStage(Stage):
         super().__init__(location, expect)
         self._path = target.path
         # A file that is itself staged, to be moved later, has a name of its own. That saves a rename and a sync.
-        is_staged = _STAGED_NAME.search(self._path) and isinstance(expect, str) and not os.path.lexists(self._path)
-        self._temporary = self._path if is_staged else target.temporary(self.write_id).path
+        is_direct = _is_staged(self._path) and isinstance(expect, str) and not os.path.lexists(self._path)
+        self._temporary = self._path if is_direct else target.temporary(self.write_id).path
         self._owns_temporary = False
         self._descriptor: int | None = None
         self._writes: Pipeline[None] = Pipeline(1)
@@ -76,17 +73,16 @@ class _FileStage(Stage):
                 side_folder.discard(self._temporary)
 
     def _create(self, target: Location, traits: Traits) -> None:
-        like = traits.like if traits.like and isinstance(traits.like.store, type(target.store)) else None
-        model, status = like.path if like else self._path, like and _regular_file(like.path)
-        if not (like and side_folder.holds(self._path)):
-            replaced = _regular_file(self._path, follow=False)
-            if replaced and not (like and _is_protected_index(self._path)):
-                require_writable(self._path)
-            if not status:
-                model, status = self._path, replaced
-        is_edit = model == self._path or self._path.endswith(".tmp")
-        if like and status and is_edit:
-            require_writable(like.path)
+        like = traits.like.path if traits.like and isinstance(traits.like.store, type(target.store)) else None
+        replaced, status = _regular_file(self._path, follow=False), _regular_file(like) if like else None
+        if replaced and not (status and _is_protected_index(self._path)):
+            require_writable(self._path)
+        model, status = (like, status) if like and status else (self._path, replaced)
+        # Whether the file is a new version of its model, and not, as an index is, a file about it.
+        is_edit = bool(replaced and status and os.path.samestat(replaced, status)) or _is_staged(model)
+        if status and _is_staged(self._path):
+            is_edit = True
+            require_writable(model)
 
         with _naming(self.location.url):
             _require_rename(os.path.dirname(self._temporary))
@@ -244,6 +240,10 @@ def _require_rename(folder: str) -> None:
         raise
 
 
+def _is_staged(path: str) -> bool:
+    return path.endswith(".tmp") and side_folder.holds(path)
+
+
 def _regular_file(path: str, follow: bool = True) -> os.stat_result | None:
     try:
         status = os.stat(path, follow_symlinks=follow)
@@ -254,7 +254,7 @@ def _regular_file(path: str, follow: bool = True) -> os.stat_result | None:
 
 def _is_protected_index(path: str) -> bool:
     """An index takes its shard's mode wherever it is kept, and must still be replaceable."""
-    if permissions.is_writable(path):
+    if side_folder.holds(path) or permissions.is_writable(path):
         return False
     with open(path, "rb") as file:
         return file.read(len(_INDEX_MAGIC)) == _INDEX_MAGIC

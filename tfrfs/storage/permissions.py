@@ -3,13 +3,17 @@
 import contextlib
 import errno
 import os
+import struct
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 LABEL = "user.tfrfs.label"
 EFFECTIVE_IDS = os.access in os.supports_effective_ids
 
 _ACL = "system.posix_acl_access"
+_ACL_ENTRY = struct.Struct("<HHI")  # A tag, the rights, and a user or group. Entries follow a 4-byte version.
+_OWNER, _GROUP = (0x01, 2**32 - 1), (0x04, 2**32 - 1)
+_NAMED_USER, _NAMED_GROUP, _OTHERS = 0x02, 0x08, 0x20
 _OTHER_ACCESS_RULES = ("system.nfs4_acl", "security.selinux")
 # What a user without the privilege gets, and what filesystems without the feature answer.
 _UNAVAILABLE = {errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENODATA}
@@ -33,14 +37,15 @@ def copy_access(descriptor: int, model: str, status: os.stat_result, mode: int) 
     if sys.platform == "win32":
         return
     names = _attribute_names(model)
-    if not _copy_owner(descriptor, status):
-        # Members of the model's group now count as others, and the reverse, so each gets only what both had.
-        shared = 0 if _ACL in names else mode >> 3 & mode & 0o7
-        mode, names = mode & ~0o2077 | shared * 0o11, []
-    if _ACL not in names:
+    owner, group = _copy_owner(descriptor, status)
+    if _ACL in names:
+        if not _copy_attribute(descriptor, model, _ACL, lambda acl: _acl_for(acl, status, owner, group)):
+            mode &= ~0o77  # The group's bits were the ACL's mask, and the ACL may have denied someone.
+    else:
         _drop_inherited_acl(descriptor)
-    elif not _copy_attribute(descriptor, model, _ACL):
-        mode &= ~0o77  # The group's bits were the ACL's mask, and the ACL may have denied someone.
+        if group != status.st_gid:
+            # Members of the model's group now count as others, and the reverse, so each gets only what both had.
+            mode = mode & ~0o2077 | (mode >> 3 & mode & 0o7) * 0o11
     for name in set(names).intersection(_OTHER_ACCESS_RULES):
         _copy_attribute(descriptor, model, name)
     with where_supported():
@@ -66,15 +71,28 @@ def read_label(path: str) -> str | None:
     return None
 
 
-def _copy_owner(descriptor: int, status: os.stat_result) -> bool:
-    """Return whether the file now has the model's group. Only root can also give it to another owner."""
+def _copy_owner(descriptor: int, status: os.stat_result) -> tuple[int, int]:
+    """Return the owner and group that the file has in the end. Only root can give it to another owner."""
     own = os.fstat(descriptor)
     if (own.st_uid, own.st_gid) != (status.st_uid, status.st_gid):
-        for owner in (status.st_uid, -1):
+        for owner in (status.st_uid, own.st_uid):
             with where_supported():
                 os.fchown(descriptor, owner, status.st_gid)
-                return True
-    return own.st_gid == status.st_gid
+                return owner, status.st_gid
+    return own.st_uid, own.st_gid
+
+
+def _acl_for(acl: bytes, model: os.stat_result, owner: int, group: int) -> bytes:
+    """The model's ACL for a file of another owner or group. The model's own keep their rights, by name."""
+    rights = {(tag, name): granted for tag, granted, name in _ACL_ENTRY.iter_unpack(acl[4:])}
+    if owner != model.st_uid:
+        rights[_NAMED_USER, model.st_uid] = rights[_OWNER]
+    if group != model.st_gid:
+        rights[_NAMED_GROUP, model.st_gid] = rights.get((_NAMED_GROUP, model.st_gid), 0) | rights[_GROUP]
+        for (tag, _), granted in rights.items():
+            if tag in (_NAMED_GROUP, _OTHERS):  # A member of the new group may have been any of these.
+                rights[_GROUP] &= granted
+    return acl[:4] + b"".join(_ACL_ENTRY.pack(tag, granted, name) for (tag, name), granted in sorted(rights.items()))
 
 
 def _attribute_names(path: str) -> list[str]:
@@ -84,10 +102,10 @@ def _attribute_names(path: str) -> list[str]:
     return []
 
 
-def _copy_attribute(descriptor: int, model: str, name: str) -> bool:
+def _copy_attribute(descriptor: int, model: str, name: str, adapt: Callable[[bytes], bytes] = bytes) -> bool:
     if sys.platform == "linux":
         with where_supported(), contextlib.suppress(FileNotFoundError):
-            os.setxattr(descriptor, name, os.getxattr(model, name))
+            os.setxattr(descriptor, name, adapt(os.getxattr(model, name)))
             return True
     return False
 
