@@ -13,6 +13,7 @@ from tests import servers
 from tests.proxy import proxying
 from tfrfs.storage import retry
 
+pytest.register_assert_rewrite("tests.storage.races")
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
 
@@ -66,7 +67,7 @@ class Place:
         return self.fs.cat_file(self.path(name))
 
     def put(self, name, data):
-        if "://" not in self.root or "dir" in self.root[:3]:
+        if "://" not in self.root or self.root.startswith(("dir", "sftp")):
             self.fs.makedirs(self.path(name).rpartition("/")[0], exist_ok=True)
         with self.fs.open(self.path(name), "wb") as file:
             file.write(data)

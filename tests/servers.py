@@ -1,16 +1,21 @@
-"""Object-store servers on loopback, shared by the tests and the benchmarks."""
+"""Storage servers on loopback, shared by the tests and the benchmarks."""
 
+import base64
 import contextlib
+import getpass
 import os
 import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 BUCKET = "bkt"
+TOOLS = Path(__file__).parents[1] / ".tools"
 
 # Without these, the cloud clients and TensorFlow probe metadata addresses.
 OFFLINE = {
@@ -21,6 +26,8 @@ OFFLINE = {
     "NO_GCE_CHECK": "true",
     "GCSFS_NO_TELEMETRY": "1",
     "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
     "TF_CPP_MIN_LOG_LEVEL": "3",
 }
 os.environ.update(OFFLINE)
@@ -88,8 +95,13 @@ def gcs_emulator():
         yield {"endpoint_url": endpoint, "token": "anon", "project": "test"}
 
 
+def find_tool(name, folder=""):
+    """A program from `make interop`, or else from the PATH."""
+    return shutil.which(name, path=f"{TOOLS / folder / 'bin'}{os.pathsep}{os.environ['PATH']}")
+
+
 def find_weed():
-    return shutil.which("weed", path=f"{Path(__file__).parents[1] / '.tools/bin'}{os.pathsep}{os.environ['PATH']}")
+    return find_tool("weed")
 
 
 @contextlib.contextmanager
@@ -105,6 +117,66 @@ def seaweedfs(parent=None):
         ]
         with running(command, port, cwd=folder) as endpoint:
             yield _s3_options(endpoint)
+
+
+def azure_options(endpoint, key):
+    return {"connection_string": f"AccountName=account;AccountKey={key};BlobEndpoint={endpoint}/account"}
+
+
+@contextlib.contextmanager
+def azurite():
+    """The address of Microsoft's Blob Storage emulator, and the key of its account."""
+    from azure.storage.blob import BlobServiceClient
+
+    port, key = free_port(), base64.b64encode(os.urandom(32)).decode()
+    program = find_tool("azurite-blob", "azurite")
+    command = [program, "--blobHost", "127.0.0.1", "--blobPort", port, "--disableTelemetry", "--inMemoryPersistence"]
+    # Its own Node.js is beside it. The SDK is often newer than the emulator.
+    path = f"{Path(program).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"AZURITE_ACCOUNTS": f"account:{key}", "PATH": path}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running([*command, "--silent", "--skipApiVersionCheck"], port, cwd=folder, env=environment) as endpoint,
+    ):
+        with BlobServiceClient.from_connection_string(azure_options(endpoint, key)["connection_string"]) as client:
+            client.create_container(BUCKET)
+        yield endpoint, key
+
+
+@contextlib.contextmanager
+def openssh(*sftp_arguments):
+    """The address of OpenSSH's SFTP server, run as this user with throwaway keys, and storage options for it."""
+    port, sshd = free_port(), Path(find_tool("sshd", "openssh"))
+    with tempfile.TemporaryDirectory() as folder:
+        for name in ("host", "user"):
+            command = [find_tool("ssh-keygen", "openssh"), "-q", "-t", "ed25519", "-N", "", "-f", f"{folder}/{name}"]
+            subprocess.run(command, check=True)
+        subsystem = " ".join(["internal-sftp", *sftp_arguments])
+        settings = [
+            *(f"ListenAddress 127.0.0.1:{port}", f"HostKey {folder}/host", f"AuthorizedKeysFile {folder}/user.pub"),
+            *("AuthenticationMethods publickey", "StrictModes no", "PidFile none", "DisableForwarding yes"),
+            *(f"Subsystem sftp {subsystem}", f"ForceCommand {subsystem}", "PermitUserRC no", "MaxStartups 100"),
+        ]
+        Path(folder, "config").write_text("\n".join(settings))
+        with running([sshd, "-D", "-e", "-f", f"{folder}/config"], port):
+            options = {"username": getpass.getuser(), "key_filename": f"{folder}/user"}
+            yield f"sftp://127.0.0.1:{port}", options | {"allow_agent": False, "look_for_keys": False}
+
+
+@contextlib.contextmanager
+def serving(handler, tls=None, **attributes):
+    """A server in this process for a request handler class, with a `url`, a `log` and these attributes."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
+        vars(server).update(attributes, log=[], url=f"http{'s' if tls else ''}://127.0.0.1:{server.server_port}")
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            thread.join()
 
 
 @contextlib.contextmanager

@@ -1,13 +1,17 @@
 import contextlib
 import hashlib
-import threading
+import socket
+import ssl
 import traceback
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
+import trustme
 
 import tfrfs
+from tests import servers
 from tests.reference import SUFFIXES, make_records, noise, write
+from tfrfs.storage import http, retry
 
 RECORDS = make_records(3000)
 
@@ -26,8 +30,9 @@ class Handler(BaseHTTPRequestHandler):
                 return self.send_error(416)
             headers["Content-Range"] = f"bytes {first}-{min(last, len(data) - 1)}/{len(data)}"
             data, status = data[first : last + 1], 206
+        status, headers, data = server.tamper(self, status, headers, data) or (status, headers, data)
         self.send_response(status)
-        for header in (headers | ({"Content-Length": len(data)} if server.sizes else {})).items():
+        for header in (({"Content-Length": len(data)} if server.sizes else {}) | headers).items():
             self.send_header(*header)
         self.end_headers()
         drop = len(data) > 1 << 20 and server.drops and server.drops.pop()
@@ -38,14 +43,15 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def serving(folder, tls=None):
+    settings = {"ranges": True, "sizes": True, "drops": [], "missing": 404, "extra": {}, "tamper": lambda *_: None}
+    return servers.serving(Handler, tls, folder=folder, **settings)
+
+
 @pytest.fixture
 def web(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        vars(server).update(folder=tmp_path, log=[], ranges=True, sizes=True, drops=[], missing=404, extra={})
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with serving(tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
@@ -115,3 +121,118 @@ def test_signed_urls_keep_their_secrets(web, case):
 def test_writing_is_refused(web):
     with pytest.raises(OSError, match="only for reading"):
         tfrfs.Writer(f"{web.url}/a")
+
+
+@pytest.mark.parametrize("status", [202, 204, 302, 304])
+def test_a_reply_that_holds_no_file_is_no_empty_shard(web, status):
+    write(web.folder / "a", RECORDS)
+    web.tamper = lambda *_: (status, {}, b"")
+    with pytest.raises(OSError, match=f"HTTP {status}.*/a"):
+        list(tfrfs.read(f"{web.url}/a"))
+
+
+@pytest.mark.parametrize("sizes", [True, False])
+@pytest.mark.parametrize("records", [RECORDS, [b"short"]], ids=len)
+def test_ranges_with_no_total(web, records, sizes):
+    def hide_total(request, status, headers, data):
+        if status == 206:
+            return status, headers | {"Content-Range": headers["Content-Range"].partition("/")[0] + "/*"}, data
+
+    write(web.folder / "a", records, index=False)
+    web.tamper, web.sizes = hide_total, sizes
+    assert list(tfrfs.read(f"{web.url}/a")) == records
+    assert not sizes or tfrfs.Reader(f"{web.url}/a")[-1] == records[-1]
+
+
+@pytest.mark.parametrize("states_total", [True, False])
+def test_a_server_that_refuses_a_range_past_the_end(web, states_total):
+    def refuse(request, status, headers, data):
+        if request.headers["Range"] == "bytes=0-1023":
+            return 416, {"Content-Range": f"bytes */{len(data)}"} if states_total else {}, b""
+
+    write(web.folder / "a", [b"short"] * 9)
+    web.tamper = refuse
+    assert list(tfrfs.read(f"{web.url}/a")) == list(tfrfs.Reader(f"{web.url}/a")) == [b"short"] * 9
+
+
+def shifted(headers, data):
+    first, last, total = map(int, headers["Content-Range"][6:].replace("/", "-").split("-"))
+    return 206, headers | {"Content-Range": f"bytes {first + 1}-{last + 1}/{total}"}, data[1:] + b"?"
+
+
+WRONG_REPLIES = {
+    "long": lambda headers, data: (206, headers, data + b"\r\n"),
+    "short": lambda headers, data: (206, headers, data[:-1]),
+    "shifted": shifted,
+    "unplaced": lambda headers, data: (206, {"ETag": headers["ETag"], "Content-Range": "?"}, data[::-1]),
+}
+
+
+@pytest.mark.parametrize("sizes", [True, False])
+@pytest.mark.parametrize("wrong", WRONG_REPLIES)
+def test_no_wrong_reply_reaches_a_copy(web, wrong, sizes):
+    source, copy, web.sizes = write(web.folder / "a", RECORDS), web.folder / "copy", sizes
+    tfrfs.concat(f"{web.url}/a", copy)
+    for faulty in range(len(web.log)):
+        web.log.clear()
+        web.tamper = lambda _, status, *reply, at=faulty: (
+            status == 206 and len(web.log) == at + 1 and WRONG_REPLIES[wrong](*reply)
+        )
+        assert tfrfs.concat(f"{web.url}/a", copy) == len(RECORDS)
+        assert copy.read_bytes() == source.read_bytes()
+
+
+@pytest.mark.parametrize("change", [lambda data: data[:116], lambda data: data * 2], ids=["short", "long"])
+def test_a_stream_is_held_to_the_size_that_was_stated(web, change):
+    def change_later_replies(request, status, headers, data):
+        web.sizes = len(web.log) == 1
+        return status, headers, data if web.sizes else change(data)
+
+    write(web.folder / "a", noise(9, 100), index=False)
+    web.ranges, web.tamper = False, change_later_replies
+    with pytest.raises(ConnectionError, match="the reply"):
+        list(tfrfs.read(f"{web.url}/a", index=False))
+
+
+def test_retry_after_is_honoured(web, waits):
+    write(web.folder / "a", RECORDS)
+    web.tamper = lambda *_: len(web.log) <= 2 and (429, {"Retry-After": "7"}, b"")
+    assert list(tfrfs.read(f"{web.url}/a")) == RECORDS
+    assert waits == [7, 7]
+
+
+def test_a_wrong_address_fails_fast_and_keeps_its_secrets(waits, caplog, monkeypatch):
+    monkeypatch.setattr(http, "_answered", set(), raising=False)
+    with socket.socket() as closed, pytest.raises(retry.UnreachableError) as caught:
+        closed.bind(("127.0.0.1", 0))
+        tfrfs.Reader(f"http://user:SECRET@127.0.0.1:{closed.getsockname()[1]}/a?signature=SECRET")
+    assert sum(waits) < 1 and len(caplog.records) == len(waits) > 0
+    assert "SECRET" not in caplog.text + str(caught.value)
+
+
+def test_a_server_that_has_answered_gets_the_full_patience(tmp_path, waits):
+    with serving(tmp_path) as web:
+        reader = tfrfs.Reader(f"{web.url}/{write(tmp_path / 'a', RECORDS).name}")
+    with pytest.raises(retry.TransientError):
+        reader[2000]
+    assert sum(waits) > 50
+
+
+def test_certificates_are_checked(tmp_path, waits):
+    authority, server_side = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(server_side)
+    authority.configure_trust(trusting := ssl.create_default_context())
+    write(tmp_path / "a", RECORDS)
+    with serving(tmp_path, server_side) as web:
+        assert list(tfrfs.read(f"{web.url}/a", storage_options={"ssl": trusting})) == RECORDS
+        with pytest.raises(retry.UnreachableError, match="certificate"):
+            tfrfs.Reader(f"{web.url}/a")
+    assert sum(waits) < 1
+
+
+def test_endless_redirects_are_not_retried(web, waits):
+    write(web.folder / "a", RECORDS)
+    web.tamper = lambda *_: (302, {"Location": "/a?signature=SECRET"}, b"")
+    with pytest.raises(OSError, match="TooManyRedirects") as caught:
+        tfrfs.Reader(f"{web.url}/a")
+    assert not waits and "SECRET" not in str(caught.value)

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from pyspark import TaskContext
 from pyspark.sql import SparkSession
@@ -47,10 +48,11 @@ class Session:
         if not default.startswith("file:") and not re.match(r"[A-Za-z][\w+.-]+:[:/]", path):
             if not path.startswith("/"):
                 raise ValueError(f"{path}: the default filesystem is not local, so give an absolute path or a URL")
-            path = default.rstrip("/") + path
+            address = urlsplit(default)
+            path = f"{address.scheme}://{address.netloc}{path}"
         if storage_options is None:
             storage_options = self.storage_options
-        if storage_options is None and (match := re.match(r"s3a://([^/]*)", path)):
+        if storage_options is None and (match := re.match(r"s3a://?([^/]*)", path)):
             storage_options = self._s3a_options(match[1])
         location = Resolver(storage_options).locate(path)
         return location.at(location.path.rstrip("/") or "/")

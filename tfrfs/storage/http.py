@@ -5,70 +5,125 @@ import errno
 import io
 from collections.abc import Generator, Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 import aiohttp
 
-from tfrfs.storage.base import EDGE, Expect, FileInfo, Location, Source, Stage, Store, Traits
-from tfrfs.storage.objects import AsyncStore, restating_errors, total_size
-from tfrfs.storage.retry import Backoff, retrying, status_error
+from tfrfs.storage.base import EDGE, Expect, FileInfo, Location, Source, Stage, Store, Traits, redact
+from tfrfs.storage.filesystems import Handle
+from tfrfs.storage.ranges import check_range, span, stated_size
+from tfrfs.storage.retry import Backoff, TransientError, UnreachableError, retrying, status_error
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
 _STEP = 1 << 20
+_NO_CONNECTION = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
+_HOPELESS = aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, aiohttp.TooManyRedirects
+
+_answered: set[str] = set()  # The servers whose address is known to be right.
 
 
-class HttpStore(AsyncStore):
-    has_buckets = False
-    # A web server has no listings.
-    files_under, glob, is_folder = Store.files_under, Store.glob, Store.is_folder
+class HttpStore(Store):
+    """Files with no listings and no writes. A reply counts only if its status, range, length and version are right."""
+
+    concurrency, is_remote = 64, True
+
+    def __init__(self, fs: Any) -> None:
+        self._handle = Handle(fs)
 
     def stat(self, location: Location) -> FileInfo:
-        def ask() -> FileInfo:
-            with self.get(location, f"0-{EDGE - 1}") as response:
-                head = self.run(response.read) if response.status == 206 else None
-                return _described(response)._replace(head=head)
-
-        return retrying(ask)
+        return retrying(self._stat, location)
 
     def open(self, location: Location, info: FileInfo) -> Source:
-        return super().open(location, info) if info.head else _UnrangedSource(location, info)
-
-    def read(self, source: Source, start: int, stop: int) -> bytes:
-        def ask() -> bytes:
-            with self.get(source.location, f"{start}-{stop - 1}") as response:
-                if response.status == 416 or _described(response)[:2] != source.info[:2]:
-                    raise source.changed()
-                if response.status != 206 and stop - start < source.size:
-                    raise ConnectionError(errno.EIO, "the server no longer honours ranges", source.location.url)
-                data: bytes = self.run(response.read)
-                return data
-
-        return retrying(ask)
-
-    @contextlib.contextmanager
-    def get(self, location: Location, span: str | None) -> Iterator[Any]:
-        async def call() -> Any:
-            options = {"timeout": _TIMEOUT, **self.fs.kwargs, "auto_decompress": False}
-            options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
-            options["headers"] |= {"Range": f"bytes={span}"} if span else {}
-            return await (await self.fs.set_session()).get(self.fs.encode_url(location.path), **options)
-
-        with restating_errors(location.url):
-            response = self.run(call)
-            try:
-                if response.status >= 400 and response.status != 416:
-                    raise status_error(response.status, response.reason, location.url)
-                yield response
-            finally:
-                self.fs.loop.call_soon_threadsafe(response.release)
+        return (_RangedSource if info.head else _UnrangedSource)(self, location, info)
 
     def stage(self, location: Location, expect: Expect, traits: Traits) -> Stage:
-        raise io.UnsupportedOperation(f"{location.url}: HTTP is only for reading")
+        raise _read_only(location)
+
+    def remove(self, location: Location, only: FileInfo | None = None) -> None:
+        raise _read_only(location)
 
     def has_sidecar(self, location: Location) -> bool:
         return "?" not in location.path  # A signature is good for one name only.
 
+    def url_of(self, path: str) -> str:
+        return redact(path)
 
-class _UnrangedSource(Source):
+    @contextlib.contextmanager
+    def get(self, location: Location, wanted: str | None = None) -> Iterator[Any]:
+        """One try. The status is 200 or, if a range is wanted, 206 or 416."""
+        fs = self._handle.fs
+
+        async def call() -> Any:
+            options = {"timeout": _TIMEOUT, **fs.kwargs, "auto_decompress": False, "raise_for_status": False}
+            options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
+            options["headers"] |= {"Range": wanted} if wanted else {}
+            return await (await fs.set_session()).get(fs.encode_url(location.path), **options)
+
+        try:
+            response = self._handle.run(call)
+            _answered.add(_server(location))
+            try:
+                if response.status not in ((200, 206, 416) if wanted else (200,)):
+                    retry_after = response.headers.get("Retry-After")
+                    raise status_error(response.status, response.reason, location.url, retry_after)
+                yield response
+            finally:
+                fs.loop.call_soon_threadsafe(response.release)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _restated(error, location) from None
+
+    def body(self, response: Any, location: Location, start: int, stop: int) -> bytes:
+        stated = stop - start if response.content_length is None else response.content_length
+        check_range(response.status, response.headers, stated, start, stop, location.url)  # Before any long download.
+        data: bytes = self._handle.run(response.read)
+        check_range(response.status, response.headers, len(data), start, stop, location.url)
+        return data
+
+    def next_piece(self, response: Any) -> bytes:
+        return bytes(self._handle.run(response.content.read, _STEP))
+
+    def _stat(self, location: Location, size: int | None = None) -> FileInfo:
+        with self.get(location, span(0, min(EDGE, size or EDGE))) as response:
+            info = _described(response)
+            if response.status == 206 and (total := size if info.size is None else info.size) is not None:
+                return FileInfo(total, info.version, self.body(response, location, 0, min(EDGE, total)))
+            if response.status == 200 or info.size == 0:
+                return info
+        # The server states no total, or refuses a range that runs past the end. Its plain reply may give the size.
+        with self.get(location) as response:
+            info = _described(response)
+        return self._stat(location, info.size) if info.size and size is None else info
+
+
+class _HttpSource(Source):
+    def __init__(self, store: HttpStore, location: Location, info: FileInfo) -> None:
+        super().__init__(location, info)
+        self._store = store
+
+    @contextlib.contextmanager
+    def _get(self, wanted: str | None) -> Iterator[Any]:
+        _answered.add(_server(self.location))  # It gave `info`, if only to another process.
+        try:
+            with self._store.get(self.location, wanted) as response:
+                found = _described(response)
+                sizes = {found.size, self.info.size} - {None}
+                if response.status == 416 or found.version != self.info.version or len(sizes) > 1:
+                    raise self.changed()
+                yield response
+        except FileNotFoundError:
+            raise self.changed() from None
+
+
+class _RangedSource(_HttpSource):
+    def read(self, start: int, stop: int) -> bytes:
+        def fetch() -> bytes:
+            with self._get(span(start, stop)) as response:
+                return self._store.body(response, self.location, start, stop)
+
+        return retrying(fetch)
+
+
+class _UnrangedSource(_HttpSource):
     """Every read starts at the file's first byte."""
 
     def read(self, start: int, stop: int) -> bytes:
@@ -78,34 +133,48 @@ class _UnrangedSource(Source):
         pass
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
-        store = self.location.store
-        assert isinstance(store, HttpStore)
-        if self.info.size == 0:
-            return
-        backoff = Backoff()
-        while True:
+        size, backoff = self.info.size, Backoff()
+        stop = size if stop is None else stop
+        while stop is None or start < stop:
             try:
-                with store.get(self.location, None) as response:
-                    if _described(response)[:2] != self.info[:2]:
-                        raise self.changed()
+                with self._get(None) as response:
                     position = 0
-                    while (stop is None or start < stop) and (piece := store.run(response.content.read, _STEP)):
+                    while (stop is None or start < stop) and (piece := self._store.next_piece(response)):
                         wanted = piece[start - position : None if stop is None else stop - position]
-                        position, start = position + len(piece), start + len(wanted)
+                        position += len(piece)
+                        if size is not None and position > size:
+                            raise TransientError(errno.EIO, f"the reply has over {size:,} bytes", self.location.url)
                         if wanted:
+                            start, backoff = start + len(wanted), Backoff()
                             yield wanted
+                if position < (start if stop is None else stop):
+                    raise TransientError(errno.EIO, f"the reply ended after {position:,} bytes", self.location.url)
                 return
             except ConnectionError as error:
-                unversioned = start and self.info[:2] == (None, (None, None))  # It could resume in another file.
-                if unversioned:
+                if start and self.info[:2] == (None, (None, None)):  # It could resume in another file.
                     raise
                 backoff.wait(error)
 
 
 def _described(response: Any) -> FileInfo:
     headers = response.headers
-    size = total_size(headers.get("Content-Range", "")) if response.status == 206 else response.content_length
-    if response.status == 416:  # Only an empty file has no first byte.
-        size = 0
+    size = response.content_length if response.status == 200 else stated_size(headers)
     etag = headers.get("ETag")
     return FileInfo(size, (etag, None if etag else headers.get("Last-Modified")))
+
+
+def _server(location: Location) -> str:
+    return urlsplit(location.path).netloc
+
+
+def _restated(error: Exception, location: Location) -> OSError:
+    """aiohttp's errors quote the URL with its query, which may be a credential."""
+    if isinstance(error, _HOPELESS):
+        return OSError(errno.EINVAL, f"the address, or where it leads, is wrong ({type(error).__name__})", location.url)
+    is_unreachable = isinstance(error, _NO_CONNECTION) and _server(location) not in _answered
+    kind = UnreachableError if is_unreachable or isinstance(error, aiohttp.ClientSSLError) else TransientError
+    return kind(errno.EIO, redact(f"{type(error).__name__}: {error}"), location.url)
+
+
+def _read_only(location: Location) -> OSError:
+    return io.UnsupportedOperation(f"{location.url}: HTTP is only for reading")

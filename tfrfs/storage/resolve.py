@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pkgutil
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from tfrfs.errors import require
 from tfrfs.storage.base import Location, Store, redact
 from tfrfs.storage.fileobject import locate_file_object
 from tfrfs.storage.local import LocalStore
+from tfrfs.storage.wrappers import DirStore, inner_path
 
 
 class Readable(Protocol):
@@ -27,8 +29,23 @@ StorageOptions: TypeAlias = Mapping[str, Any] | None
 
 _LOCAL = LocalStore()
 _PROTOCOL = re.compile(r"(?:\w+::)*([A-Za-z][\w+.-]+)://")
-_FAMILIES = {"s3a": "s3", "s3n": "s3", "gcs": "gs", "https": "http", "local": "file"}
-_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "http": ("aiohttp", "http")}
+_ONE_SLASH = re.compile(r"(^|::)([A-Za-z][\w+.-]+):/(?!/)")  # One letter would be a Windows drive.
+_CACHE = re.compile(r"(?:(?:simplecache|filecache|blockcache|cached)::)+")
+_HOSTLESS = {"arrow_hdfs", "dbfs", "file", "hdfs", "local", "viewfs"}  # In scheme:/a/b, a is a folder, as in Hadoop.
+_FAMILIES = {"s3a": "s3", "s3n": "s3", "gcs": "gs", "az": "abfs", "abfss": "abfs", "https": "http", "local": "file"}
+_EXTRAS = {"s3": ("s3fs", "s3"), "gs": ("gcsfs", "gcs"), "abfs": ("adlfs", "azure"), "http": ("aiohttp", "http")}
+# By the name of the filesystem's class or of a base, so that only the back end in use is imported.
+_STORES = {
+    "S3FileSystem": "s3:S3Store",
+    "GCSFileSystem": "gcs:GcsStore",
+    "AzureBlobFileSystem": "azure:AzureStore",
+    "HTTPFileSystem": "http:HttpStore",
+    "HfFileSystem": "hub:HubStore",
+    "SFTPFileSystem": "sftp:SftpStore",
+    "WebHDFS": "webhdfs:WebHdfsStore",
+    "AbstractArchiveFileSystem": "archive:ArchiveStore",
+    "AbstractFileSystem": "renaming:RenamingStore",
+}
 _S3_CONNECTIONS = 64  # botocore's default of 10 would queue our concurrent requests.
 
 
@@ -38,11 +55,13 @@ class Resolver:
 
     storage_options: StorageOptions = field(default=None, repr=False)
     filesystem: Any = field(default=None, repr=False)
-    _stores: dict[str, Store] = field(default_factory=dict, repr=False)
+    _stores: dict[int, tuple[Any, Store]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         if self.storage_options and self.filesystem is not None:
             raise ValueError("pass storage_options or filesystem, not both")
+        if self.filesystem is not None:
+            self.filesystem = _as_fsspec(self.filesystem)
 
     def locate(self, target: Target) -> Location:
         if isinstance(target, Location):
@@ -55,12 +74,15 @@ class Resolver:
         name = os.fspath(target)
         if not name:
             raise ValueError("the file name is empty")
+        if self.filesystem is not None and "CachingFileSystem" in _kinds(self.filesystem):
+            name = name[cache.end() :] if (cache := _CACHE.match(name)) else name
+        name = _spelled_out(name)
         match = _PROTOCOL.match(name)
         protocol = match[1] if match else None
         if self.filesystem is not None and (protocol is None or _family(protocol) in _families_of(self.filesystem)):
             return self._on(self.filesystem, name)
-        if protocol is None or (_family(protocol) == "file" and name.startswith(protocol)):
-            return _local(name)
+        if protocol is None or (_family(protocol) == "file" and name.startswith(f"{protocol}:")):
+            return _local(name, os.fspath(target))
         return self._by_url(name, protocol)
 
     def locate_shard(self, dst: Target) -> Location:
@@ -79,64 +101,92 @@ class Resolver:
         if family == "s3":
             url = url.replace(f"{protocol}://", "s3://", 1) if protocol == "s3n" else url
             protocol = "s3"
-        kind = fsspec.get_filesystem_class(protocol)
+        try:
+            kind = fsspec.get_filesystem_class(protocol)
+        except ValueError as error:
+            raise ValueError(f"{redact(url)}: {error}; if it is a local name, start it with ./") from None
         options = dict(self.storage_options or {})
         # "::" chains filesystems only where one wraps another. Elsewhere it is part of the name.
         if "::" in url and ("://" in url.partition("::")[2] or _needs_inner_url(kind, options)):
             fs, path = fsspec.url_to_fs(url, **options)
-            return Location(self._store_for(fs), path, redact(url))
+            return self._at(fs, path, url)
         groups = {key: options.pop(key) for key in list(options) if _is_group(key, options[key])}
         for key, group in groups.items():
             options |= group if _family(key) == family else {}
         if family == "s3":
             configured = options.get("config_kwargs") or fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             options["config_kwargs"] = {"max_pool_connections": _S3_CONNECTIONS, **configured}
-        return self._on(kind(**kind._get_kwargs_from_urls(url) | options), url)
+        try:
+            fs = kind(**kind._get_kwargs_from_urls(url) | options)
+        except TypeError as error:
+            raise TypeError(f"{redact(url)}: the storage options do not fit this filesystem: {error}") from None
+        return self._on(fs, url)
 
     def _on(self, fs: Any, name: str) -> Location:
-        store = self._store_for(fs)
-        if store is _LOCAL:
-            return _local(name)
-        # Some filesystems leave a name with "::" unnormalised, taking it for a chain.
-        path = fs._strip_protocol(name.replace("::", "\0")).replace("\0", "::")
-        return Location(store, path, redact(name) if "://" in name else store.url_of(path))
+        from tfrfs.storage.filesystems import path_in
+
+        return _local(name, name) if self._store_for(fs) is _LOCAL else self._at(fs, path_in(fs, name), name)
+
+    def _at(self, fs: Any, path: str, name: str) -> Location:
+        """Only the URL keeps a trailing slash, so that a folder is never taken for the object that marks it."""
+        store, slash = self._store_for(fs), "/" * name.endswith("/")
+        while "DirFileSystem" in (kinds := _kinds(fs)) or "CachingFileSystem" in kinds:
+            path, fs = inner_path(fs, path) if "DirFileSystem" in kinds else path, fs.fs
+        if "HTTPFileSystem" not in kinds:  # A web server may well give a file at such an address.
+            path = path.rstrip("/") or path[:1]
+        return Location(store, path, redact(name) if "://" in name else store.url_of(path).rstrip(slash) + slash)
 
     def _store_for(self, fs: Any) -> Store:
-        key = str(id(fs))
-        if key not in self._stores:
-            self._stores[key] = _new_store(fs)
-        return self._stores[key]
+        if id(fs) not in self._stores:
+            self._stores[id(fs)] = fs, _new_store(fs)  # Holding the filesystem keeps its id from being used again.
+        return self._stores[id(fs)][1]
 
 
-def _new_store(fs: Any) -> Store:
-    kinds = {kind.__name__ for kind in type(fs).__mro__}
-    if "AbstractFileSystem" not in kinds:
-        raise TypeError(f"filesystem must be an fsspec filesystem, not {type(fs).__name__}")
-    if type(fs).__name__ == "LocalFileSystem":
+def _new_store(fs: Any, is_below_dir: bool = False) -> Store:
+    kinds = _kinds(fs)
+    if kinds[0] == "LocalFileSystem" and not is_below_dir:  # LocalStore would follow links out of the root.
         return _LOCAL
-    if "S3FileSystem" in kinds:
-        from tfrfs.storage.s3 import S3Store
+    if "DirFileSystem" in kinds:
+        return DirStore(_new_store(fs.fs, is_below_dir=True), fs.path)
+    if "CachingFileSystem" in kinds:
+        from tfrfs.storage.cached import CachedStore
 
-        return S3Store(fs)
-    if "GCSFileSystem" in kinds:
-        from tfrfs.storage.gcs import GcsStore
-
-        return GcsStore(fs)
-    if "HTTPFileSystem" in kinds:
-        from tfrfs.storage.http import HttpStore
-
-        return HttpStore(fs)
-    from tfrfs.storage.generic import FsspecStore
-    from tfrfs.storage.memory import MemoryStore
-
-    return MemoryStore(fs) if type(fs).__name__ == "MemoryFileSystem" else FsspecStore(fs)
+        return CachedStore(_new_store(fs.fs), fs)
+    name = "memory:MemoryStore" if kinds[0] == "MemoryFileSystem" else next(filter(None, map(_STORES.get, kinds)))
+    store: Store = pkgutil.resolve_name(f"tfrfs.storage.{name}")(fs)
+    return store
 
 
-def _local(name: str) -> Location:
-    path = os.path.expanduser(re.sub(r"^(file|local):(//|(?=/))", "", name))
+def _kinds(fs: Any) -> list[str]:
+    return [kind.__name__ for kind in type(fs).__mro__]
+
+
+def _as_fsspec(fs: Any) -> Any:
+    if "AbstractFileSystem" in _kinds(fs):
+        return fs
+    if not hasattr(fs, "open_input_file"):
+        raise TypeError(f"filesystem must be an fsspec or pyarrow filesystem, not {type(fs).__name__}")
+    from fsspec.implementations.arrow import ArrowFSWrapper
+
+    return ArrowFSWrapper(fs, skip_instance_cache=True)
+
+
+def _spelled_out(name: str) -> str:
+    """The URL that a name means if it has a scheme but no "://", as pathlib, Hadoop and Databricks write them."""
+    cache = _CACHE.match(name)
+    prefix, rest = (cache[0], name[cache.end() :]) if cache else ("", name)
+    if "://" in rest:
+        return name
+    if _ONE_SLASH.match(rest):
+        return prefix + _ONE_SLASH.sub(lambda link: f"{link[1]}{link[2]}://{'/' * (link[2] in _HOSTLESS)}", rest)
+    return f"{prefix}file://{rest}" if cache else name
+
+
+def _local(name: str, shown: str) -> Location:
+    path = os.path.expanduser(re.sub(r"^(file|local)://", "", name))
     # Not abspath, which would resolve ".." across a symbolic link wrongly.
     path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path.removeprefix("./"))
-    return Location(_LOCAL, path.replace(os.sep, "/").rstrip("/") or "/", name)
+    return Location(_LOCAL, path.replace(os.sep, "/").rstrip("/") or "/", shown)
 
 
 def _needs_inner_url(kind: Any, options: Mapping[str, Any]) -> bool:
@@ -149,7 +199,8 @@ def _family(protocol: str) -> str:
 
 def _families_of(fs: Any) -> set[str]:
     protocols = getattr(fs, "protocol", ())
-    return set(map(_family, [protocols] if isinstance(protocols, str) else protocols))
+    inner = _families_of(fs.fs) if "CachingFileSystem" in _kinds(fs) else set()
+    return inner | set(map(_family, [protocols] if isinstance(protocols, str) else protocols))
 
 
 def _is_group(key: str, value: object) -> bool:
