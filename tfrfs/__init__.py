@@ -6,15 +6,19 @@ from tfrfs.errors import (
     CorruptError,
     ExampleError,
     IncompatibleError,
+    LeftoverError,
+    MissingShardError,
     NotTFRecordError,
     PartialWriteError,
     TFRecordError,
+    UnfinishedError,
 )
 from tfrfs.format.example import decode, decode_sequence, encode, encode_sequence
-from tfrfs.operations.convert import convert, repair
+from tfrfs.operations.convert import convert
 from tfrfs.operations.edits import concat, remove, split
 from tfrfs.operations.indexing import build_index, export_dali_index, import_dali_index
 from tfrfs.operations.inspection import ShardInfo, info
+from tfrfs.operations.repair import repair
 from tfrfs.operations.verification import verify
 from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read
@@ -29,6 +33,8 @@ __all__ = [
     "CorruptError",
     "ExampleError",
     "IncompatibleError",
+    "LeftoverError",
+    "MissingShardError",
     "NotTFRecordError",
     "Order",
     "PartialWriteError",
@@ -37,6 +43,7 @@ __all__ = [
     "ShardInfo",
     "ShardedWriter",
     "TFRecordError",
+    "UnfinishedError",
     "Writer",
     "build_index",
     "concat",

@@ -1,5 +1,6 @@
 """The errors that tfrfs raises about data. Storage errors and misuse keep their built-in types."""
 
+import errno
 import importlib
 from types import ModuleType
 
@@ -67,6 +68,33 @@ class ConflictError(_ShardError):
     """Someone else changed a shard while it was being read or edited."""
 
 
+class UnfinishedError(ConflictError):
+    """A change of several shards is under way, or its writer died. `tfrfs.repair` finishes or undoes it."""
+
+    def __init__(self, url: str, reason: str, commit: str = "") -> None:
+        super().__init__(url, reason)
+        self.commit = commit
+
+
+class MissingShardError(TFRecordError, FileNotFoundError):
+    """Shards that belong to a set are not there."""
+
+    def __init__(self, url: str, reason: str) -> None:
+        FileNotFoundError.__init__(self, errno.ENOENT, reason, url)
+        self.url = url
+        self.reason = reason
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.url, self.reason)
+
+    def __str__(self) -> str:
+        return f"{self.url}: {self.reason}"
+
+
+class LeftoverError(_ShardError):
+    """A file that a writer left when it died, or that outlived its shard. `verify` reports these."""
+
+
 class ExampleError(TFRecordError, ValueError):
     """A record is sound, but is not the message asked for, or one of its features does not fit its column.
 
@@ -91,25 +119,20 @@ class IncompatibleError(_ShardError):
 
 
 class PartialWriteError(TFRecordError):
-    """A write that spans shards failed after some were published. Each shard is whole; the cause is chained.
+    """A change of several shards failed after the point where it could be undone. The cause is chained.
 
-    `changed` and `unchanged` list their URLs. After `remove`, `remaining` holds the positions still to remove, as the
-    dataset is now numbered.
+    `changed` and `unchanged` list their URLs. Nothing is lost, and `tfrfs.repair` finishes the change.
     """
 
-    def __init__(
-        self, changed: list[str], unchanged: list[str], cause: str, remaining: list[int] | None = None
-    ) -> None:
-        super().__init__(changed, unchanged, cause, remaining)
+    def __init__(self, changed: list[str], unchanged: list[str], cause: str) -> None:
+        super().__init__(changed, unchanged, cause)
         self.changed = changed
         self.unchanged = unchanged
         self.cause = cause
-        self.remaining = remaining
 
     def __str__(self) -> str:
-        shards = f"changed: {', '.join(self.changed)}; unchanged: {', '.join(self.unchanged) or 'none'}"
-        retry = "" if self.remaining is None else f"; records have moved, so retry only with {self.remaining}"
-        return f"stopped part way ({self.cause}); {shards}{retry}"
+        counts = f"{len(self.changed):,} shards are changed and {len(self.unchanged):,} not yet"
+        return f"stopped part way ({self.cause}): {counts}; do not repeat it, but run `tfrfs repair` to finish it"
 
 
 def require(module: str, extra: str) -> ModuleType:

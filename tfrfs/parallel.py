@@ -119,6 +119,18 @@ def ordered_map(
         raise failures.pop()
 
 
+def for_each(action: Callable[[T], object], items: Iterable[T], threads: int) -> None:
+    """Act on every item. After an error, no action is still running."""
+    if threads <= 1:
+        deque(map(action, items), maxlen=0)
+        return
+    with contextlib.closing(Pipeline[object](threads)) as tasks:
+        for item in items:
+            tasks.push(action, item)
+            tasks.drain(keep=2 * threads)
+        tasks.drain()
+
+
 def _until_failure(items: Iterable[T], failures: list[Exception]) -> Generator[T, None, None]:
     try:
         yield from items

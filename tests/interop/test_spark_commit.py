@@ -6,13 +6,13 @@ import pickle
 import pyarrow as pa
 import pytest
 from pyspark.sql.types import LongType, StringType, StructField, StructType
+from tfrfs.spark.folders import below
 
 import tfrfs
 from tests import reference
 from tfrfs.spark import WriteJob
-from tfrfs.spark.dataset import Dataset
-from tfrfs.spark.folders import below
 from tfrfs.spark.options import Options
+from tfrfs.spark.reading import ReadJob
 from tfrfs.spark.session import Session
 
 SCHEMA = StructType([StructField("id", LongType()), StructField("key", StringType())])
@@ -43,7 +43,7 @@ def ids(place):
 
 
 def dataset(path, parallelism=4, **options):
-    return Dataset(Options.parse({"path": path, **options}, writing=False), session(parallelism=parallelism))
+    return ReadJob(Options.parse({"path": path, **options}, writing=False), session(parallelism=parallelism))
 
 
 def fail_call(monkeypatch, store, method, when):

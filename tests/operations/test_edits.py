@@ -10,7 +10,7 @@ from hypothesis import settings
 import tfrfs
 from tests.edit_machine import EditMachine
 from tests.reference import SUFFIXES, framed, make_records, members, noise, parsed, write
-from tfrfs.storage import local
+from tfrfs.storage.local import LocalStore
 
 RECORDS = make_records(900, 8, 200)
 
@@ -86,14 +86,16 @@ def test_a_rival_during_an_edit_changes_no_shard(tmp_path):
 
 
 def test_a_failure_part_way_says_how_to_finish(tmp_path, monkeypatch):
-    src, real = dataset(tmp_path), local._RenameStage.publish
-    monkeypatch.setattr(local._RenameStage, "publish", lambda self: 1 / (self.location.name != "t-1.gz") and real(self))
-    with pytest.raises(tfrfs.PartialWriteError) as caught:
+    src, real = dataset(tmp_path), LocalStore.move
+    monkeypatch.setattr(LocalStore, "move", lambda *args: 1 / (args[2].name != "t-1.gz") and real(*args))
+    with pytest.raises(tfrfs.PartialWriteError, match="tfrfs repair") as caught:
         tfrfs.remove(src, [1, 2, 400, 800])
     monkeypatch.undo()
     error = pickle.loads(pickle.dumps(caught.value))
-    assert (error.changed, len(error.unchanged), error.remaining) == ([f"{tmp_path}/t-0.gz"], 2, [398, 798])
-    tfrfs.remove(src, error.remaining)
+    assert (error.changed, len(error.unchanged)) == ([f"{tmp_path}/t-0.gz"], 2)
+    with pytest.raises(tfrfs.UnfinishedError):
+        tfrfs.remove(src, [1, 2, 400, 800])
+    assert tfrfs.repair(src) == []
     assert list(tfrfs.Reader(src)) == [record for n, record in enumerate(RECORDS) if n not in (1, 2, 400, 800)]
 
 

@@ -103,8 +103,8 @@ def test_every_cut_and_flip_of_a_sidecar(layout):
 
 def resealed(index):
     index = bytearray(index)
-    index[12:16] = struct.pack("<I", crc32c(index[108:]))
-    index[104:108] = struct.pack("<I", crc32c(index[:104]))
+    index[12:16] = struct.pack("<I", crc32c(index[116:]))
+    index[112:116] = struct.pack("<I", crc32c(index[:112]))
     return bytes(index)
 
 

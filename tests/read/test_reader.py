@@ -167,12 +167,14 @@ def test_an_index_never_replaces_a_shard(tmp_path):
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_a_change_in_the_middle_is_caught_by_the_read(tmp_path, suffix):
-    """Size, head and tail all match, so only the read itself can tell."""
+    """Size, head and tail all match, and a copied index has no label, so only the read itself can tell."""
     ends, small, large = noise(30, 100), *noise(1, 50), *noise(1, 150)
     options = {"chunk_size": 230, "level": 0}
     path = write(tmp_path / f"a{suffix}", [*ends, small, large, *ends], **options)
     other = write(tmp_path / f"b{suffix}", [*ends, large, small, *ends], **options).read_bytes()
     path.write_bytes(other[:-1024] + path.read_bytes()[-1024:])
+    index = tmp_path / f".tfrfs/a{suffix}.idx"
+    os.replace(shutil.copyfile(index, tmp_path / "copy"), index)
     reader = tfrfs.Reader(path)
     for attempt in (lambda: reader[30], lambda: reader.take(range(60)), lambda: list(reader)):
         with pytest.raises(tfrfs.BadIndexError, match="tfrfs index") as caught:
@@ -263,7 +265,10 @@ def test_errors_pickle():
         tfrfs.BadIndexError("u", "r", 1, 2),
         tfrfs.ConflictError("u", "r"),
         tfrfs.IncompatibleError("u", "r"),
-        tfrfs.PartialWriteError(["a"], ["b"], "c", [1]),
+        tfrfs.PartialWriteError(["a"], ["b"], "c"),
+        tfrfs.UnfinishedError("u", "r", "id"),
+        tfrfs.MissingShardError("u", "r"),
+        tfrfs.LeftoverError("u", "r"),
     ]
     for error in errors:
         copy = pickle.loads(pickle.dumps(error))

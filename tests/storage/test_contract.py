@@ -177,7 +177,9 @@ def test_sharded_writer_replaces_an_earlier_longer_run(place):
     assert (place.names(), place.pending_uploads()) == (before, [])
     assert list(tfrfs.read(place / "t-*", **place.kw)) == RECORDS
     run(RECORDS[-150:])
-    assert place.names() == [".tfrfs/t-00.gz.idx", ".tfrfs/t-01.gz.idx", "t-00.gz", "t-01.gz"]
+    manifest, *names = place.names()
+    assert manifest.startswith(".tfrfs/sets/")
+    assert names == [".tfrfs/t-00.gz.idx", ".tfrfs/t-01.gz.idx", "t-00.gz", "t-01.gz"]
     assert list(tfrfs.Reader(place / "t-*", **place.kw)) == RECORDS[-150:]
 
 
@@ -194,8 +196,8 @@ def test_every_edit(place, suffix):
     assert parsed(place.get(f"a{suffix}")) == list(tfrfs.Reader(url, **place.kw)) == kept * 2
     assert all(shard.indexed for shard in tfrfs.info(place.root, **place.kw))
     assert tfrfs.verify(place.root, **place.kw) == []
-    assert (len(place.names()), place.pending_uploads()) == (8, [])
-    for name in place.names()[4:] if suffix == ".gz" else []:
+    assert (len(place.names()), place.pending_uploads()) == (9, [])
+    for name in place.names()[5:] if suffix == ".gz" else []:
         assert_member_rules(place.get(name))
 
 

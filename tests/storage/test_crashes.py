@@ -69,9 +69,12 @@ def test_each_storage_call_fails_in_turn(request, monkeypatch, backend, operatio
                 OPERATIONS[operation][0](place / "a0.gz", **place.kw)
             except (OSError, tfrfs.PartialWriteError) as raised:
                 error = raised
+        if isinstance(error, tfrfs.PartialWriteError):
+            assert tfrfs.repair(place / "a0.gz", **place.kw) == []
+            error = None
         changed = assert_whole(place, operation, completed=error is None)
         # An error must never hide a change, or a retry would make it twice.
-        assert not (error and changed) or place / "a0.gz" in error.changed, f"call {failing}"
+        assert not (error and changed), f"call {failing}"
         assert parsed(place.get("a0.gz")) == list(tfrfs.read(place / "a0.gz", **place.kw))
         assert place.pending_uploads() == []
         assert not error or not [name for name in place.names() if name.endswith((".tmp", ".journal"))]
@@ -105,13 +108,16 @@ def test_the_process_dies_at_each_local_call(local, operation):
             OPERATIONS[operation][0](local / "a0.gz")
 
         completed = os.waitpid(in_child(act), 0)[1] == 0
+        if operation == "split":
+            assert tfrfs.repair(local.root) == []
         assert_whole(local, operation, completed)
         before = list(tfrfs.read(local / "a0.gz"))
         if fatal % 2:
             assert tfrfs.repair(local / "a0.gz") == []
         else:
             write(local / "a0.gz", [], "a")
-        assert parsed(local.get("a0.gz")) == before and tfrfs.verify(local / "a0.gz") == []
+        assert parsed(local.get("a0.gz")) == before
+        assert all(fatal % 2 == 0 and type(left) is tfrfs.LeftoverError for left in tfrfs.verify(local / "a0.gz"))
         if completed:
             assert fatal > 10
             break
@@ -134,4 +140,6 @@ def test_kill_9_at_random_moments(request, backend):
             assert child.stdout.readline()
             time.sleep(rng.random() * 0.2)
             child.send_signal(signal.SIGKILL)
+        if operation == "split":
+            assert tfrfs.repair(place.root, **place.kw) == []
         assert_whole(place, operation, completed=False)

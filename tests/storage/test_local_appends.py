@@ -158,7 +158,10 @@ def test_a_crashed_append_is_reported_and_survives_a_copy(tmp_path):
     crashed_append(tmp_path / "here/a")
     path = shutil.copytree(tmp_path / "here", tmp_path / "there") / "a"
     assert list(tfrfs.Reader(path)) == OLD
-    assert ["tfrfs repair" in str(problem) for problem in tfrfs.verify(path)] == [True]
+    assert [(type(problem), "tfrfs repair" in str(problem)) for problem in tfrfs.verify(path)] == [
+        (tfrfs.IncompatibleError, True),
+        (tfrfs.LeftoverError, True),
+    ]
     tfrfs.remove(path, [0])
     assert parsed(path.read_bytes()) == OLD[1:] and not list(path.parent.glob(".tfrfs/*.journal"))
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import tfrfs
 from tests.reference import framed, noise, write
-from tfrfs.format import chunks
+from tfrfs.read.frame_access import MemberAccess
 from tfrfs.read.reader import Extent
 from tfrfs.training.order import Order
 from tfrfs.training.permutation import Permutation
@@ -27,7 +27,7 @@ class Described(tfrfs.Reader):
     extents = ()
 
     def __init__(self, counts, frame_size=100, chunk_size=0, forward_only=False):
-        self.extents = [Extent(count, frame_size, chunk_size, forward_only, 1) for count in counts if count]
+        self.extents = [Extent(count, frame_size, chunk_size, forward_only, False, 1) for count in counts if count]
         self._positions = range(sum(counts))
 
 
@@ -168,10 +168,8 @@ def test_the_chunk_order_mixes_all_shards():
 
 def test_the_chunk_order_inflates_each_chunk_about_once(tmp_path, monkeypatch):
     reader = tfrfs.Reader(write(tmp_path / "data.gz", noise(40_000, 84), chunk_size=1000))
-    calls, unpack = [], chunks.unpack
-    monkeypatch.setattr(
-        chunks, "unpack", lambda index, chunk, *rest: calls.append(chunk) or unpack(index, chunk, *rest)
-    )
+    calls, unpack = [], MemberAccess._unpack
+    monkeypatch.setattr(MemberAccess, "_unpack", lambda *args: calls.append(args[1]) or unpack(*args))
     order = Order(reader, buffer_size=400_000)
     assert sum(len(list(order.share(worker=worker, workers=3))) for worker in range(3)) == 40_000
     assert 3000 < len(set(calls)) <= len(calls) < 1.2 * len(set(calls))

@@ -298,7 +298,7 @@ def test_a_crash_while_a_set_is_replaced_cannot_pass_for_a_dataset(tmp_path):
     """
     run_python(code, tmp_path, "old")
     run_python(code, tmp_path, "new")
-    with pytest.raises(tfrfs.NotTFRecordError, match="has not finished"):
+    with pytest.raises(tfrfs.UnfinishedError, match="has not finished"):
         tfrfs.Reader(tmp_path / "t-*")
     run_python(code, tmp_path, "again")
     assert list(tfrfs.Reader(tmp_path / "t-*")) == [b"again"] * 3

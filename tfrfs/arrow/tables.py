@@ -11,9 +11,9 @@ from tfrfs.arrow.decoding import decode_blocks, decode_sampled, rebatch, survey_
 from tfrfs.arrow.encoding import encode_batches, encode_records, with_range_index
 from tfrfs.format.example import record_bytes
 from tfrfs.format.frames import BLOCK_SIZE, OVERHEAD, Block, Buffer
+from tfrfs.read.listing import Sources
 from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read_blocks
-from tfrfs.storage.listing import Sources
 from tfrfs.storage.resolve import Target
 from tfrfs.write.sharded_writer import ShardedWriter
 from tfrfs.write.writer import Writer

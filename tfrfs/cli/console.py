@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tfrfs.index.scan import Progress
+from tfrfs.format.scan import Progress
 
 FAILED = 1
 DATA_LOST = 3

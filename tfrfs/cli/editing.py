@@ -9,10 +9,12 @@ import numpy as np
 import tfrfs
 from tfrfs.cli import console, options
 from tfrfs.cli.console import counted
-from tfrfs.cli.producing import name_of, report_written
-from tfrfs.operations.edits import Editor
-from tfrfs.operations.plan import Plan
-from tfrfs.read.stream import read_blocks
+from tfrfs.cli.producing import name_of
+from tfrfs.format.scan import Progress
+from tfrfs.operations.editor import Editor, Outcome
+from tfrfs.read.listing import Listing
+from tfrfs.read.stream import stream
+from tfrfs.storage.resolve import Resolver
 
 
 @click.command()
@@ -25,15 +27,14 @@ def append(src: Any, dst: str, dry_run: bool, as_json: bool, **packing: Any) -> 
     """Add the records of SRC to the end of DST, in DST's codec."""
     if dst == "-":
         raise click.UsageError("standard output cannot be appended to")
-    blocks = read_blocks(src, max_record_size=packing["max_record_size"], storage_options=packing["storage_options"])
+    listing = Listing(src, Resolver(packing["storage_options"]), True, packing["max_record_size"])
+    listing.refuse_losing_partitions(listing.resolver.locate_shard(dst))
     if dry_run:
-        records = sum(map(len, blocks))
+        records = sum(map(len, stream(listing)))
     else:
         with console.progress("appending") as progress, tfrfs.Writer(dst, "a", **packing) as writer:
-            for block in blocks:
+            for block in stream(listing, progress=progress):
                 writer.write_block(block)
-                if progress:
-                    progress(len(block.data))
         records = writer.count
     line = f"{'would append' if dry_run else 'appended'} {counted(records, 'record')} to {name_of(dst)}"
     console.report(as_json, {"dry_run": dry_run, "records": records, "url": name_of(dst)}, line)
@@ -51,13 +52,11 @@ def remove(src: Any, positions: tuple[str, ...], dst: Any, dry_run: bool, as_jso
     if dst is None and not isinstance(src, str):
         raise click.UsageError("standard input cannot be edited in place: add --output")
     with console.progress("removing") as progress:
-        editor = Editor(src, progress=progress, in_place=dst is None, **writing)
+        editor = _editor(src, writing, progress, dry_run, in_place=dst is None)
         doomed = editor.select(np.concatenate([_numbers(position, editor.records) for position in positions]))
-        plan = editor.remove(doomed, dst)
-        if not dry_run:
-            editor.run_removal(plan, doomed)
+        outcome = editor.remove(doomed, dst)
     line = f"{'would remove' if dry_run else 'removed'} {counted(len(doomed), 'record')}"
-    _report(plan, dry_run, as_json, dst, line, removed=len(doomed))
+    _report(outcome, dry_run, as_json, dst, line, removed=len(doomed))
 
 
 @click.command()
@@ -69,13 +68,8 @@ def remove(src: Any, positions: tuple[str, ...], dst: Any, dry_run: bool, as_jso
 def concat(src: Any, dst: Any, dry_run: bool, as_json: bool, **writing: Any) -> None:
     """Join the records of SRC into DST, which may be one of them."""
     with console.progress("joining") as progress:
-        editor = Editor(src, progress=progress, **writing)
-        if editor.has_streams and not dry_run:
-            return report_written(as_json, tfrfs.convert(editor.locations, dst, progress=progress, **writing), dst)
-        plan = editor.concat(dst)
-        if not dry_run:
-            plan.run(progress)
-    return _report(plan, dry_run, as_json, dst)
+        outcome = _editor(src, writing, progress, dry_run).concat(dst)
+    _report(outcome, dry_run, as_json, dst)
 
 
 @click.command()
@@ -90,10 +84,13 @@ def split(src: Any, pattern: str, dry_run: bool, as_json: bool, **writing: Any) 
     """Cut SRC, in order, into files named by PATTERN, such as 'train-{shard:05d}-of-{shards:05d}.gz'."""
     sizes = [writing.pop(name) for name in ("shards", "max_records", "max_bytes")]
     with console.progress("splitting") as progress:
-        plan = Editor(src, progress=progress, **writing).split(pattern, *sizes)
-        if not dry_run:
-            plan.run(progress)
-    _report(plan, dry_run, as_json, pattern)
+        outcome = _editor(src, writing, progress, dry_run).split(pattern, *sizes)
+    _report(outcome, dry_run, as_json, pattern)
+
+
+def _editor(src: Any, writing: dict[str, Any], progress: Progress, dry_run: bool, in_place: bool = False) -> Editor:
+    settled = options.write_options(writing)
+    return Editor(src, settled, writing["max_record_size"], progress, in_place=in_place, dry_run=dry_run)
 
 
 def _numbers(position: str, count: int) -> Any:
@@ -107,11 +104,10 @@ def _numbers(position: str, count: int) -> Any:
     return numbers
 
 
-def _report(plan: Plan, dry_run: bool, as_json: bool, dst: Any, *closing: str, **more: Any) -> None:
-    written = [{"url": product.location.url, "records": product.records} for product in plan.products]
-    deleted = [location.url for location in plan.surplus]
+def _report(outcome: Outcome, dry_run: bool, as_json: bool, dst: Any, *closing: str, **more: Any) -> None:
+    written, deleted = [{"url": url, "records": records} for url, records in outcome.written.items()], outcome.deleted
     write, delete = ("would write", "would delete") if dry_run else ("wrote", "deleted")
-    lines = [f"{write} {counted(product.records, 'record')} to {product.location.url}" for product in plan.products]
+    lines = [f"{write} {counted(records, 'record')} to {url}" for url, records in outcome.written.items()]
     lines += [f"{delete} {url}" for url in deleted]
     data = {"dry_run": dry_run, "written": written, "deleted": deleted, **more}
     console.report(as_json, data, *lines, *closing, dst=dst)

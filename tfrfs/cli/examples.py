@@ -17,8 +17,8 @@ from tfrfs.errors import ExampleError
 from tfrfs.format.example import Feature, FeatureLists, Features, decode_sequence
 from tfrfs.format.floats import float_text
 from tfrfs.format.frames import Block
+from tfrfs.read.listing import Entry
 from tfrfs.read.stream import read_blocks
-from tfrfs.storage.listing import Entry
 from tfrfs.storage.resolve import Resolver
 
 _MOST_VALUES, _MOST_STEPS, _MOST_BYTES = 12, 5, 80
@@ -107,7 +107,7 @@ def convert_to_parquet(entries: list[Entry], dst: str, mode: str, scalars: bool,
     from tfrfs.arrow.decoding import survey_blocks
     from tfrfs.arrow.parquet import write_parquet
 
-    location, shards = Resolver(reading["storage_options"]).locate(dst), [entry.location for entry in entries]
+    location, shards = Resolver(reading["storage_options"]).locate(dst), entries
     once = any(entry.is_stream() for entry in entries)
     if once and scalars:
         raise click.UsageError("--scalars reads the records twice, so they cannot come from a pipe")

@@ -11,7 +11,10 @@ import click
 import tfrfs
 from tfrfs.cli import console, options
 from tfrfs.cli.console import counted
-from tfrfs.storage.listing import expand
+from tfrfs.operations.inspection import tensorflow_patterns
+from tfrfs.operations.verification import problems_of
+from tfrfs.read.listing import Listing
+from tfrfs.read.shard_names import some
 from tfrfs.storage.resolve import Resolver
 
 
@@ -38,7 +41,7 @@ def get(src: Any, numbers: tuple[int, ...], as_json: bool, **reading: Any) -> No
 
     A pipe gets the exact bytes, a terminal gets them escaped, and --json gives a line with base64 for each.
     """
-    entries = expand(src, Resolver(reading["storage_options"]))
+    entries = Listing(src, Resolver(reading["storage_options"])).entries
     if any(entry.is_stream() for entry in entries):
         records = _from_stream(src, numbers, reading)
     else:
@@ -76,7 +79,9 @@ def info(src: Any, as_json: bool, **reading: Any) -> None:
             *([f"  advice       {shard.advice}"] if shard.advice else []),
         ]
     lines += [f"{counted(total, 'record')} in {len(shards):,} shards"] * (len(shards) > 1)
-    console.report(as_json, {"records": total, "shards": [shard._asdict() for shard in shards]}, *lines)
+    lines += [f"passed over {url}: {reason}" for url, reason in shards.passed_over]
+    data = {"records": total, "shards": [shard._asdict() for shard in shards]}
+    _report(as_json, data | {"passed_over": [file._asdict() for file in shards.passed_over]}, shards.folders, lines)
 
 
 @click.command()
@@ -96,15 +101,13 @@ def index(src: Any, from_dali: str | None, to_dali: str | None, overwrite: bool,
         return console.report(as_json, {"url": to_dali}, f"wrote {to_dali}", dst=dst)
     with console.progress("indexing") as progress:
         if from_dali:
-            shards = [tfrfs.import_dali_index(src, sys.stdin.buffer if from_dali == "-" else from_dali, **reading)]
-        else:
-            shards = tfrfs.build_index(src, progress=progress, **reading)
+            tfrfs.import_dali_index(src, sys.stdin.buffer if from_dali == "-" else from_dali, **reading)
+        shards = tfrfs.info(src, **reading) if from_dali else tfrfs.build_index(src, progress=progress, **reading)
     total = sum(shard.records for shard in shards)
     advice = [f"{shard.url}: {shard.advice}" for shard in shards if shard.advice]
     summary = f"indexed {counted(total, 'record')} in {counted(len(shards), 'shard')}"
-    return console.report(
-        as_json, {"records": total, "shards": [shard._asdict() for shard in shards]}, *advice, summary
-    )
+    data = {"records": total, "shards": [shard._asdict() for shard in shards]}
+    return _report(as_json, data, shards.folders, advice, summary)
 
 
 @click.command()
@@ -113,12 +116,22 @@ def index(src: Any, from_dali: str | None, to_dali: str | None, overwrite: bool,
 @options.as_json
 def verify(src: Any, as_json: bool, **reading: Any) -> None:
     """Check all data and indexes, and whether TensorFlow would read every record."""
+    resolver = Resolver(reading.pop("storage_options"))
+    listing = Listing(src, resolver, **reading, to_change=True, lenient=True)
     with console.progress("verifying") as progress:
-        problems = tfrfs.verify(src, progress=progress, **reading)
+        problems = problems_of(listing, progress)
     data = {"ok": not problems, "problems": [console.described(problem) for problem in problems]}
-    console.report(as_json, data, *map(str, problems), counted(len(problems), "problem") if problems else "all sound")
+    verdict = counted(len(problems), "problem") if problems else "all sound"
+    _report(as_json, data, listing.folders(), list(map(str, problems)), verdict)
     if problems:
         sys.exit(console.FAILED)
+
+
+def _report(as_json: bool, data: dict[str, Any], folders: Any, lines: list[str], *verdict: str) -> None:
+    """A result, with the globs to give TensorFlow where `*` would match `.tfrfs` or other files."""
+    patterns = tensorflow_patterns(folders)
+    hint = [f"in TensorFlow, a bare * matches more than the shards: use {some(patterns)}"] * bool(patterns)
+    console.report(as_json, data | {"tensorflow_patterns": patterns}, *lines, *hint, *verdict)
 
 
 def _from_stream(src: Any, numbers: tuple[int, ...], reading: dict[str, Any]) -> list[bytes]:

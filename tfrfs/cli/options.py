@@ -12,6 +12,8 @@ import click
 from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, DEFAULT_LEVEL
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
 from tfrfs.storage import descriptors
+from tfrfs.storage.resolve import Resolver
+from tfrfs.write.options import WriteOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -105,8 +107,7 @@ def storage(command: F) -> F:
         click.option(
             "--max-record-size",
             type=SIZE,
-            default=DEFAULT_MAX_RECORD_SIZE,
-            help=f"Refuse larger records.  [default: {DEFAULT_MAX_RECORD_SIZE >> 20}M]",
+            help=f"Refuse larger records.  [default: {DEFAULT_MAX_RECORD_SIZE >> 20}M, or all that a plain file holds]",
         ),
     )(command)
 
@@ -157,6 +158,12 @@ def writing(command: F) -> F:
         callback=lambda ctx, param, value: "w" if value else "x",
         help="Replace files that exist.",
     )(packing(command))
+
+
+def write_options(writing: dict[str, Any]) -> WriteOptions:
+    """What the options of `writing` say of the output."""
+    names = "mode", "compression", "level", "chunk_size", "single_member", "index"
+    return WriteOptions(Resolver(writing["storage_options"]), *(writing[name] for name in names))
 
 
 def shard_limits(command: F) -> F:

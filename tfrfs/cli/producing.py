@@ -3,6 +3,7 @@
 import contextlib
 import os
 import posixpath
+import re
 import sys
 from typing import Any
 
@@ -11,14 +12,16 @@ import click
 import tfrfs
 from tfrfs.cli import console, examples, options
 from tfrfs.cli.console import counted
+from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD
 from tfrfs.format.parser import too_large
+from tfrfs.operations.repair import salvage, tidy
 from tfrfs.parallel import ordered_map
-from tfrfs.read.stream import read_blocks
-from tfrfs.storage.base import redact
-from tfrfs.storage.fileobject import open_for_one_pass
-from tfrfs.storage.listing import Entry, every_file, expand
+from tfrfs.read.listing import Entry, Listing
+from tfrfs.read.shard_names import no_data_error
+from tfrfs.storage.base import FileInfo, Location, redact
 from tfrfs.storage.resolve import Resolver
-from tfrfs.write.shard_set import ShardSet
+from tfrfs.storage.search import search, stat_file
+from tfrfs.write.pattern import ShardPattern
 
 _FILES_AHEAD = 8
 
@@ -30,16 +33,19 @@ _FILES_AHEAD = 8
 @options.shard_limits
 @options.writing
 @options.as_json
-def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int, **writing: Any) -> None:
+def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int | None, **writing: Any) -> None:
     """Store each file as one record: an Example with `filename` and `data`.
 
     SRC are files, folders or globs, taken in natural order. DST may hold {shard}, with a limit for each shard.
     """
     resolver = Resolver(writing["storage_options"])
+    max_record_size = DEFAULT_MAX_RECORD_SIZE if max_record_size is None else max_record_size
     is_set = isinstance(dst, str) and "{shard" in dst
-    outputs = ShardSet(dst, resolver, False).existing().values() if is_set else [resolver.locate(dst)]
+    outputs = (
+        ShardPattern(dst, options.write_options(writing)).existing().values() if is_set else [resolver.locate(dst)]
+    )
     own = {location.identity for location in outputs}  # An earlier run's output is not a file to pack.
-    files = [file for name in src for file in every_file(resolver.locate(name)) if file.location.identity not in own]
+    files = [file for name in src for file in _files_of(resolver.locate(name)) if file.location.identity not in own]
     if not files:
         raise FileNotFoundError("there are no files to pack")
 
@@ -49,7 +55,7 @@ def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int, **w
 
     def as_record(file: Entry) -> bytes:
         data = bytearray()
-        with contextlib.closing(open_for_one_pass(file.location, file.info)) as source:
+        with contextlib.closing(file.location.open(file.info)) as source:
             for piece in source.pieces():
                 data += piece
                 if len(data) > max_record_size:
@@ -83,7 +89,8 @@ def convert(src: Any, dst: Any, scalars: bool, as_json: bool, **writing: Any) ->
 
     DST may be one of the sources, or hold {shard} with a limit for each shard. A name that ends in .parquet is Parquet.
     """
-    entries = expand(src, Resolver(writing["storage_options"]))
+    listing = _list_with_parquet(src, Resolver(writing["storage_options"]))
+    entries = listing.entries
     from_parquet = any(examples.is_parquet(entry.location.name) for entry in entries)
     if examples.is_parquet(dst):
         if from_parquet or is_sharded(dst, writing["max_records"], writing["max_bytes"]):
@@ -97,49 +104,54 @@ def convert(src: Any, dst: Any, scalars: bool, as_json: bool, **writing: Any) ->
     if scalars:
         raise click.UsageError("--scalars is for Parquet output")
     with console.progress("converting") as progress:
-        if not from_parquet and not is_sharded(dst, writing["max_records"], writing["max_bytes"]):
-            del writing["max_records"], writing["max_bytes"]
-            records = tfrfs.convert(src, dst, progress=progress, **writing)
-        else:
-            limit = writing.pop("max_record_size")
-            if from_parquet:
-                blocks = examples.blocks_from_parquet(entries)
-            else:
-                blocks = read_blocks(src, max_record_size=limit, storage_options=writing["storage_options"])
+        if from_parquet:
+            listing.refuse_losing_partitions(listing.resolver.locate(dst))
+            del writing["max_record_size"]
             with open_writer(dst, **writing) as writer:
-                for block in blocks:
+                for block in examples.blocks_from_parquet(entries):
                     writer.write_block(block)
                     if progress:
                         progress(len(block.data))
             records = writer.count
+        else:
+            if is_sharded(dst, writing["max_records"], writing["max_bytes"]):
+                writing["max_bytes"] = sys.maxsize if writing["max_bytes"] is None else writing["max_bytes"]
+            records = tfrfs.convert(src, dst, progress=progress, **writing)
     report_written(as_json, records, dst)
 
 
 @click.command()
 @options.source
 @click.argument("dst", required=False, callback=options.as_destination)
+@click.option("--reframe", is_flag=True, help="Accept records whose writer left zeros in place of their checksums.")
+@click.option("--forget-missing", is_flag=True, help="Accept the loss of missing shards, so that the rest reads again.")
 @options.writing
 @options.as_json
-def repair(src: Any, dst: Any, as_json: bool, **writing: Any) -> None:
-    """Roll back a crashed append to SRC, and copy its sound records to the new file DST.
+def repair(src: Any, dst: Any, reframe: bool, forget_missing: bool, as_json: bool, **writing: Any) -> None:
+    """Finish or undo what crashed writers began in SRC, and copy its valid records to the new file DST.
 
-    Exits with 3 if data was lost. Without DST, only rolls back, and exits with 1 if damage remains.
+    Exits with 3 if data was lost. Without DST, nothing is copied, and it exits with 1 if damage remains.
     """
-    shards = [entry.location for entry in expand(src, Resolver(writing["storage_options"]))]
-    rolled_back = [shard.url for shard in shards if (found := shard.find()) and found.uncommitted]
+    settled, limit = options.write_options(writing), writing["max_record_size"]
+    listing = Listing(
+        src, settled.resolver, True, LARGEST_RECORD if limit is None else limit, to_change=True, lenient=True
+    )
+    rolled_back = [entry.location.url for entry in listing.entries if entry.info and entry.info.uncommitted]
+    mended = tidy(listing, forget_missing)
     with console.progress("repairing") as progress:
-        skipped = tfrfs.repair(shards, dst, progress=progress, **writing)
-    lines = [f"{url}: rolled back an unfinished append" for url in rolled_back]
+        skipped = salvage(listing, dst, settled, progress, reframe, bool(mended))
+    lines = [f"{url}: {action}" for url, action in mended]
     for error in skipped:
         size = "an unknown number of bytes" if error.skipped is None else counted(error.skipped, "byte")
         held = "" if error.lost is None else f" ({counted(error.lost, 'record')})"
         lines.append(f"{error}; {'skipped' if dst else 'it spans'} {size}{held}")
     lost = any(error.lost != 0 for error in skipped)
     if dst is None:
-        lines.append("damage remains: name a new file to copy the sound records to" if skipped else "all sound")
+        lines.append("damage remains: name a new file to copy the valid records to" if skipped else "all sound")
     else:
         lines.append(f"wrote {name_of(dst)}; {'data was lost' if lost else 'nothing was lost'}")
     data = {"rolled_back": rolled_back, "data_lost": lost, "skipped": list(map(console.described, skipped))}
+    data["mended"] = [{"url": url, "action": action} for url, action in mended]
     console.report(as_json, data, *lines, dst=dst)
     if dst is None and skipped:
         sys.exit(console.FAILED)
@@ -147,8 +159,33 @@ def repair(src: Any, dst: Any, as_json: bool, **writing: Any) -> None:
         sys.exit(console.DATA_LOST)
 
 
+def _list_with_parquet(src: Any, resolver: Resolver) -> Listing:
+    """Parquet files are metadata beside shards, and are the data where there are none."""
+    listing = Listing(src, resolver, lenient=True)
+    files = [
+        Entry(found.root.below(name), info, name) for found in listing.searches for name, info in found.files.items()
+    ]
+    tables = [file for file in files if examples.is_parquet(file.name) and not re.search(r"/[._]", f"/{file.name}")]
+    if tables and not listing.entries:
+        return Listing(tables, resolver)
+    return Listing(src, resolver) if listing.problems else listing
+
+
+def _files_of(location: Location) -> list[Entry]:
+    """The file, or all files in the folder or matching the pattern."""
+    if info := stat_file(location) if location.path else FileInfo(None, None):
+        return [Entry(location, info)]
+    found = search(location)
+    if not found.files and not location.store.is_folder(found.root.path):
+        raise no_data_error(location, found)
+    return [Entry(found.root.below(name), info, name) for name, info in found.files.items()]
+
+
 def is_sharded(dst: Any, max_records: int | None, max_bytes: int | None) -> bool:
-    return max_records is not None or max_bytes is not None or (isinstance(dst, str) and "{shard" in dst)
+    has_limit = max_records is not None or max_bytes is not None
+    if has_limit and not isinstance(dst, str):
+        raise click.UsageError("standard output takes one shard, so cannot have a limit")
+    return has_limit or (isinstance(dst, str) and "{shard" in dst)
 
 
 def open_writer(
@@ -156,8 +193,6 @@ def open_writer(
 ) -> tfrfs.Writer | tfrfs.ShardedWriter:
     if not is_sharded(dst, max_records, max_bytes):
         return tfrfs.Writer(dst, **writing)
-    if not isinstance(dst, str):
-        raise click.UsageError("standard output takes one shard, so cannot have a limit")
     return tfrfs.ShardedWriter(dst, max_records=max_records, max_bytes=max_bytes, **writing)
 
 

@@ -12,7 +12,6 @@ from werkzeug.exceptions import NotFound
 
 from tfrfs.format.chunks import codec_named_by
 from tfrfs.storage.base import FileInfo, Location
-from tfrfs.storage.fileobject import open_for_one_pass
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
 from tfrfs.uploads import PART_SIZE, FileStream, shard_pieces
 
@@ -49,7 +48,7 @@ def send_stored(file: FileStream) -> Response:
 
 
 def _stored_bytes(location: Location, info: FileInfo) -> Generator[bytes, None, None]:
-    with contextlib.closing(open_for_one_pass(location, info)) as source:
+    with contextlib.closing(location.open(info)) as source:
         yield from map(bytes, source.pieces())
 
 

@@ -9,10 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
-from isal import isal_zlib
 
-from tfrfs.format import members
-from tfrfs.format.chunks import FLUSH_MARK, INFLATE_ERRORS, LARGEST_CHUNK_SIZE, STREAM_HEADERS, TRAILER_SIZES
+from tfrfs.format import deflating, members
+from tfrfs.format.chunks import FLUSH_MARK, LARGEST_CHUNK_SIZE, STREAM_HEADERS
 from tfrfs.format.decompressors import (
     LONGEST_MAGIC,
     MAGICS,
@@ -23,6 +22,7 @@ from tfrfs.format.decompressors import (
     decompressor_for,
     rescue,
 )
+from tfrfs.format.deflating import TRAILER_SIZES
 from tfrfs.format.flushed import marked_chunks
 from tfrfs.format.frames import BLOCK_SIZE, Buffer, Offsets
 from tfrfs.format.index import MOST_INFLATION, Layout
@@ -241,14 +241,7 @@ class Decompression:
 
 
 def _inflate_members(data: Buffer, raw_size: int) -> Buffer | None:
-    """Exactly `raw_size` bytes, or None. One call takes all the members, so the threads seldom need the GIL."""
-    if raw_size > BLOCK_SIZE + _LARGEST_WHOLE:
-        return None
-    raw = np.empty(raw_size + 1, np.uint8).data
-    try:
-        return raw[:raw_size] if isal_zlib._GzipReader(data).readinto(raw) == raw_size else None
-    except (*INFLATE_ERRORS, OSError, EOFError):
-        return None
+    return None if raw_size > BLOCK_SIZE + _LARGEST_WHOLE else deflating.inflate_members(data, raw_size)
 
 
 def _plainly(damage: Damaged) -> str:

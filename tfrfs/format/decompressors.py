@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
-from zlib_ng import zlib_ng
 
-from tfrfs.format.chunks import LARGEST_CHUNK_SIZE, WBITS
+from tfrfs.format import deflating
+from tfrfs.format.chunks import LARGEST_CHUNK_SIZE
 from tfrfs.format.frames import BLOCK_SIZE, Buffer, count_sound, find_frames
 from tfrfs.format.window import Fault, Window
 
@@ -56,7 +56,7 @@ class Decompressor(Protocol):
 
 
 def decompressor_for(codec: str) -> Decompressor:
-    if codec in WBITS:
+    if codec in deflating.TRAILER_SIZES:
         return Inflater(codec)
     if codec == "bz2":
         import bz2
@@ -86,7 +86,7 @@ class Inflater:
     """Gzip, zlib or raw deflate. `crc` covers the input consumed."""
 
     def __init__(self, wrapper: str) -> None:
-        self._inflater = zlib_ng.decompressobj(WBITS[wrapper])
+        self._inflater = deflating.inflater(wrapper)
         self.crc = 0
 
     @property
@@ -98,7 +98,7 @@ class Inflater:
         feed, before = window.data[:_INPUT_STEP], self._inflater.copy()
         try:
             output: bytes = self._inflater.decompress(feed, BLOCK_SIZE)
-        except zlib_ng.error as error:
+        except deflating.ERRORS as error:
             rescued, used = _inflate_until_damage(before, feed)
             window.advance(used)
             raise Damaged(str(error).rpartition(": ")[2], rescued) from None
@@ -118,7 +118,7 @@ def _inflate_until_damage(inflater: Any, data: Buffer, most: int = BLOCK_SIZE) -
             trial = inflater.copy()
             try:
                 output += trial.decompress(data[used : used + step])
-            except zlib_ng.error:
+            except deflating.ERRORS:
                 break
             inflater, used = trial, used + step
     return bytes(output), min(used, len(data))
@@ -126,9 +126,7 @@ def _inflate_until_damage(inflater: Any, data: Buffer, most: int = BLOCK_SIZE) -
 
 def rescue(packed: Buffer, wrapper: str, start: int, raw_size: int, records: int) -> tuple[Buffer, Fault]:
     """The sound frames at the start of a damaged chunk, and the fault that accounts for the rest."""
-    output, _ = _inflate_until_damage(
-        zlib_ng.decompressobj(WBITS[wrapper]), packed, max(raw_size, 2 * LARGEST_CHUNK_SIZE)
-    )
+    output, _ = _inflate_until_damage(deflating.inflater(wrapper), packed, max(raw_size, 2 * LARGEST_CHUNK_SIZE))
     frames = np.frombuffer(bytearray(output), np.uint8)
     offsets = find_frames(frames)
     sound = count_sound(frames, offsets)

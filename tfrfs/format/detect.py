@@ -4,8 +4,8 @@ import codecs
 import re
 
 import numpy as np
-from zlib_ng import zlib_ng
 
+from tfrfs.format import deflating
 from tfrfs.format.decompressors import MAGICS, Damaged, decompress_block
 from tfrfs.format.frames import HEADER, header_for, length_crcs, stated_length
 from tfrfs.format.members import MEMBER_HEADER, parse_member
@@ -87,8 +87,8 @@ def _codec_by_magic(head: bytes) -> str | None:
     codec = next((codec for codec, magic in MAGICS.items() if magic.match(head)), None)
     if codec == "zlib" and not head.startswith(b"\x78\x9c"):
         try:  # Two bytes prove little: text that starts with "HK" or "x^" has a valid zlib header.
-            zlib_ng.decompressobj().decompress(head[:64], 1 << 10)
-        except zlib_ng.error:
+            deflating.inflater("zlib").decompress(head[:64], 1 << 10)
+        except deflating.ERRORS:
             return None
         return None if head.isascii() and head.decode().isprintable() else codec
     return codec

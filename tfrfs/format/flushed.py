@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
-from zlib_ng import zlib_ng
 
+from tfrfs.format import deflating
 from tfrfs.format.chunks import FINAL_BLOCK, FLUSH_MARK, LARGEST_CHUNK_SIZE, Envelope
 from tfrfs.format.decompressors import rescue
 from tfrfs.format.frames import HEADER, OVERHEAD, Buffer, count_sound, find_frames, stated_length
@@ -78,14 +78,14 @@ def marked_chunks(
 
 def _try_chunk(window: Window, most: int) -> _Trial:
     """Inflate up to the next real flush mark. The mark's bytes also occur by chance, and in stored data."""
-    inflater, frames, size = zlib_ng.decompressobj(-15), bytearray(), 0
+    inflater, frames, size = deflating.inflater("raw"), bytearray(), 0
     while max(len(frames), size // 2) <= most and not inflater.eof and (data := window.peek(size + _FEED)[size:]):
         mark = _MARK.search(data)
         feed = data[: mark.end() if mark else max(1, len(data) - len(FLUSH_MARK) + 1)]
         size += len(feed)
         try:
             frames += inflater.decompress(feed)
-        except zlib_ng.error:
+        except deflating.ERRORS:
             break
         if not (mark and frames and _is_between_blocks(inflater)):
             continue
@@ -102,7 +102,7 @@ def _sound_records(frames: bytearray) -> int:
 
 def _is_between_blocks(inflater: Any) -> bool:
     trial = inflater.copy()
-    with contextlib.suppress(zlib_ng.error):
+    with contextlib.suppress(*deflating.ERRORS):
         return not trial.decompress(FINAL_BLOCK) and trial.eof and not trial.unused_data
     return False
 
@@ -111,7 +111,7 @@ def _seek_chunk(window: Window) -> bool:
     """Move past the next mark that a record's header follows. False, and at the end, if there is none."""
     while window.seek_pattern(_MARK, len(FLUSH_MARK)):
         window.advance(len(FLUSH_MARK))
-        with contextlib.suppress(zlib_ng.error):
-            if stated_length(zlib_ng.decompressobj(-15).decompress(window.peek(1 << 10), HEADER)) is not None:
+        with contextlib.suppress(*deflating.ERRORS):
+            if stated_length(deflating.inflater("raw").decompress(window.peek(1 << 10), HEADER)) is not None:
                 return True
     return False

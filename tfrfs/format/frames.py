@@ -4,10 +4,9 @@ A frame is an 8-byte length, its masked CRC-32C, the payload, and the payload's 
 """
 
 import functools
-import mmap
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -27,8 +26,7 @@ DEFAULT_MAX_RECORD_SIZE = 256 << 20
 LARGEST_RECORD = (2 << 30) - 1  # Protobuf's own limit. It keeps every size in a member and an index within 32 bits.
 
 _MASK_DELTA = 0xA282EAD8
-# A field followed by its CRC xor this value leaves the running CRC in its initial state.
-_CRC_RESET = 0x9BE09BAB
+_POLYNOMIAL = 0x82F63B78
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
 _SEAM = np.dtype("V16")
@@ -41,15 +39,17 @@ np.empty(8 * BLOCK_SIZE, np.uint8)
 
 @dataclass(slots=True)
 class Block:
-    """Whole frames, back to back, with sound checksums. Frame `i` is `data[offsets[i]:offsets[i + 1]]`.
+    """Whole frames, back to back, with valid checksums. Frame `i` is `data[offsets[i]:offsets[i + 1]]`.
 
-    `offsets` runs from 0 to `len(data)`. `url` and `first` say where the block was read, for error messages.
+    `offsets` runs from 0 to `len(data)`. `url` and `first` say where the block was read, and `partition` holds the
+    values of the `key=value` folders that it was found in.
     """
 
     data: Bytes
     offsets: Offsets
     url: str = ""
     first: int = 0
+    partition: Mapping[str, str | None] = field(default_factory=dict)
 
     @classmethod
     def from_records(cls, records: Sequence[bytes]) -> Self:
@@ -83,6 +83,11 @@ class Block:
         """The payload sizes."""
         return self.offsets[1:] - self.offsets[:-1] - OVERHEAD
 
+    @property
+    def crcs(self) -> Words:
+        """The payloads' masked CRCs."""
+        return words_of(self.data)[self.offsets[1:] - FOOTER]
+
     def records(self) -> tuple[bytes, ...]:
         """Copy out the payloads. One `struct` call does that at twice the speed of slicing."""
         lengths = self.lengths
@@ -95,13 +100,15 @@ class Block:
     def cut(self, start: int, stop: int) -> "Block":
         """Records `start` to `stop`, sharing this block's memory."""
         offsets = self.offsets[start : stop + 1]
-        return Block(self.data[offsets[0] : offsets[-1]], offsets - offsets[0], self.url, self.first + start)
+        return Block(
+            self.data[offsets[0] : offsets[-1]], offsets - offsets[0], self.url, self.first + start, self.partition
+        )
 
     def without(self, numbers: Offsets) -> "Block":
         """A copy that lacks these records."""
         keep, sizes = np.ones(len(self), bool), np.diff(self.offsets)
         keep[numbers] = False
-        return Block(self.data[keep.repeat(sizes)], offsets_of(sizes[keep]), self.url, self.first)
+        return replace(self, data=self.data[keep.repeat(sizes)], offsets=offsets_of(sizes[keep]))
 
 
 def offsets_of(sizes: NDArray[np.integer]) -> Offsets:
@@ -140,24 +147,18 @@ def stated_length(header: Buffer) -> int | None:
     return int(length) if crc == masked_crc(header[:8]) else None
 
 
-def payload_of(frame: bytes) -> bytes | None:
-    """The payload of exactly one frame, or None if its length or either checksum is wrong."""
+def payload_of(frame: bytes, crc: int | None = None) -> bytes | None:
+    """The payload of exactly one frame, or None if its length or either checksum is wrong, or is not `crc`."""
     payload = frame[HEADER:-FOOTER]
     # Inlined, as every random read comes this way. Doubling the CRC's bits makes its rotation one shift.
-    footer = _FOOTER.pack(((crc32c(payload) * 0x100000001 >> 15) + _MASK_DELTA) & 0xFFFFFFFF)
-    return payload if frame[-FOOTER:] == footer and frame[:HEADER] == header_for(len(payload)) else None
-
-
-def pick(data: bytes | mmap.mmap, starts: Offsets, stops: Offsets) -> tuple[list[bytes], int | None]:
-    """The payloads of frames scattered over `data`, and the place in that list of the first that fails its checks."""
-    words, lengths = words_of(np.frombuffer(data, np.uint8)), stops - starts - OVERHEAD
-    # These gathers come first: they miss the cache in parallel, which the slicing then does not have to.
-    sound = (words[starts] == lengths) & (words[starts + 4] == 0) & (words[starts + 8] == length_crcs(lengths))
-    stored = words[stops - FOOTER]
-    bounds = zip((starts + HEADER).tolist(), (stops - FOOTER).tolist(), strict=True)
-    payloads = [data[start:stop] for start, stop in bounds]
-    sound &= _mask_all(np.fromiter(map(crc32c, payloads), np.uint32, len(payloads))) == stored
-    return payloads, None if sound.all() else int(sound.argmin())
+    found = ((crc32c(payload) * 0x100000001 >> 15) + _MASK_DELTA) & 0xFFFFFFFF
+    if (
+        (found == crc or crc is None)
+        and frame.endswith(_FOOTER.pack(found))
+        and frame.startswith(header_for(len(payload)))
+    ):
+        return payload
+    return None
 
 
 def length_crcs(lengths: NDArray[np.integer]) -> Words:
@@ -201,7 +202,16 @@ def find_headers(data: Bytes) -> Offsets:
 
 
 def _all_sound(data: Bytes, offsets: Offsets) -> bool:
-    """Check all the checksums between the first header and the last footer in one CRC call."""
+    """Check all the checksums between the first header and the last footer in one CRC call.
+
+    Each payload and each length is a field followed by its masked CRC. CRC-32C starts its register at all ones, and
+    gives its complement. Feeding four bytes xors them into the register and then shifts it 32 times. So if a field is
+    followed by `crc ^ k`, the register becomes `shift(~k)`, whatever the field held. With the `k` for which that is all
+    ones, each valid field hands the next a fresh register, and a run of valid fields ends with a CRC of 0.
+
+    The stored CRCs are therefore unmasked and xored with `k` in place, and restored after the call. A wrong field
+    leaves a difference in the register, which the later, linear steps carry on and never cancel by themselves.
+    """
     start, last, stop = offsets.item(0), offsets.item(-2), offsets.item(-1)
     view = data.data
     if view[start : start + HEADER] != header_for(offsets.item(1) - start - OVERHEAD):
@@ -212,12 +222,21 @@ def _all_sound(data: Bytes, offsets: Offsets) -> bool:
     if not np.array_equal(seams[:, 1], offsets[2:] - offsets[1:-1] - OVERHEAD) or seams[:, 2].any():
         return False
     rotated = seams - np.uint32(_MASK_DELTA)
-    patched = (rotated >> 17 | rotated << 15) ^ np.uint32(_CRC_RESET)
+    patched = (rotated >> 17 | rotated << 15) ^ _resetting_word()
     patched[:, 1], patched[:, 2] = seams[:, 1], 0
     every[places] = patched.astype("<u4", copy=False).view(_SEAM)[:, 0]
     sound = crc32c(view[start + HEADER : last + HEADER]) == 0
     every[places] = stored
     return sound and _FOOTER.unpack_from(view, stop - FOOTER)[0] == masked_crc(view[last + HEADER : stop - FOOTER])
+
+
+@functools.cache
+def _resetting_word() -> np.uint32:
+    """The `k` of `_all_sound`: run the register 32 shifts back from all ones."""
+    register = 0xFFFFFFFF
+    for _ in range(32):  # A shift moves right, and xors in the polynomial, whose top bit is set, if a 1 fell out.
+        register = (register ^ _POLYNOMIAL) << 1 | 1 if register >> 31 else register << 1
+    return np.uint32(register ^ 0xFFFFFFFF)
 
 
 def _seams_of(data: Bytes) -> NDArray[np.void]:

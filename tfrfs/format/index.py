@@ -2,6 +2,7 @@
 
 import enum
 import hashlib
+import itertools
 import struct
 from array import array
 from dataclasses import dataclass
@@ -11,28 +12,30 @@ import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 from numpy.typing import ArrayLike, NDArray
 
-from tfrfs.format.frames import OVERHEAD, Buffer, Offsets, Words, offsets_of
+from tfrfs.format.frames import OVERHEAD, Block, Buffer, Offsets, Words, offsets_of
+from tfrfs.storage.base import EDGE
 
 CODECS = (
     *(None, "gzip", "zlib", "bz2", "xz", "zstd", "hadoop-snappy", "hadoop-lz4"),
     *("lz4-frame", "snappy-frame", "tensorflow-snappy"),
 )
-EDGE = 1024  # The bytes at each end of a shard that its fingerprint covers.
+MAGIC = b"TFRFSIDX"
+VERSION = 2
 
-_MAGIC = b"TFRFSIDX"
-_VERSION = 1
 _PREFIXES = (16, 64, 256, EDGE)  # Several, so that a shard cut to a few bytes is still known by its start.
 _DIGEST = 8
 _FINGERPRINT = struct.Struct(f"<Q{_DIGEST * len(_PREFIXES)}s{_DIGEST}s")
-_HEADER = struct.Struct(f"<8sBBBBI5Q{_FINGERPRINT.size}s")
+_HEADERS = {
+    1: struct.Struct(f"<8sBBBBI5Q{_FINGERPRINT.size}s"),
+    2: struct.Struct(f"<8sBBBBI5Q{_FINGERPRINT.size}sII"),
+}
+_RECORD_CRCS, _SEALED = 1, 2
 _STEP = 1 << 20  # Records at a time, to keep temporary arrays small.
 MOST_INFLATION = 1032  # Deflate cannot do better.
 
-SUMMARY_SIZE = _HEADER.size + 4
-
 
 class MalformedIndex(Exception):
-    """The bytes are not a sound index. The caller knows which file they came from."""
+    """The bytes are not a valid index. The caller knows which file they came from."""
 
 
 class Layout(enum.IntEnum):
@@ -43,6 +46,20 @@ class Layout(enum.IntEnum):
     FLUSHED = 2  # One deflate stream, fully flushed after each chunk of whole records.
     RESTARTS = 3  # Another tool's deflate stream, entered with a saved window.
     SEQUENTIAL = 4  # Only by decompressing from the start.
+
+    @property
+    def is_forward_only(self) -> bool:
+        return self is Layout.SEQUENTIAL
+
+    @property
+    def has_own_chunks(self) -> bool:
+        """Whether tfrfs cut the chunks. Their CRCs then bind the records, which otherwise need CRCs of their own."""
+        return self in (Layout.MEMBERS, Layout.FLUSHED)
+
+    @property
+    def is_copyable(self) -> bool:
+        """Whether an edit can take stored bytes over as they are."""
+        return self in (Layout.PLAIN, Layout.MEMBERS)
 
 
 class Fingerprint(NamedTuple):
@@ -82,22 +99,27 @@ class Summary(NamedTuple):
     chunks_end: int
     windows_size: int
     fingerprint: Fingerprint
+    flags: int = 0
+    content_crc: int = 0
+    version: int = VERSION
 
     @classmethod
     def decode(cls, head: bytes, index_size: int) -> Self:
-        if not head.startswith(_MAGIC[: len(head)]):
+        if not head.startswith(MAGIC[: len(head)]):
             is_text = head[:1].isdigit()
             raise MalformedIndex("is a DALI text index, to be imported with --from-dali" if is_text else "is no index")
-        if len(head) < SUMMARY_SIZE:
+        if (version := head[8] if len(head) > 8 else VERSION) not in _HEADERS:
+            raise MalformedIndex(f"has format version {version}, and this tfrfs reads versions up to {VERSION}")
+        header = _HEADERS[version]
+        if len(head) < header.size + 4:
             raise MalformedIndex("is truncated")
-        _, version, codec, layout, width, *numbers, fingerprint = _HEADER.unpack_from(head)
-        if version != _VERSION:
-            raise MalformedIndex(f"has format version {version}, and this tfrfs reads version {_VERSION}")
-        if crc32c(head[: _HEADER.size]) != int.from_bytes(head[_HEADER.size : SUMMARY_SIZE], "little"):
+        if crc32c(head[: header.size]) != int.from_bytes(head[header.size : header.size + 4], "little"):
             raise MalformedIndex("fails its header checksum")
-        if codec >= len(CODECS) or layout >= len(Layout) or width not in (1, 2, 4):
+        _, _, codec, layout, *fields = header.unpack_from(head)
+        if codec >= len(CODECS) or layout >= len(Layout) or fields[0] not in (1, 2, 4):
             raise MalformedIndex("has an impossible header")
-        summary = cls._make([CODECS[codec], Layout(layout), width, *numbers, Fingerprint.decode(fingerprint)])
+        fields[7] = Fingerprint.decode(fields[7])
+        summary = cls(CODECS[codec], Layout(layout), *fields)._replace(version=version)
         if not summary._is_possible():
             raise MalformedIndex("has an impossible header")
         if index_size != summary.index_size:
@@ -105,9 +127,26 @@ class Summary(NamedTuple):
         return summary
 
     def encode(self) -> bytes:
-        fields = _MAGIC, _VERSION, CODECS.index(self.codec), *self[1:-1], self.fingerprint.encode()
-        header = _HEADER.pack(*fields)
+        fields = *self[1:9], self.fingerprint.encode(), self.flags, self.content_crc
+        header = _HEADERS[VERSION].pack(MAGIC, VERSION, CODECS.index(self.codec), *fields)
         return header + crc32c(header).to_bytes(4, "little")
+
+    @property
+    def size(self) -> int:
+        """The header's own size."""
+        return _HEADERS[self.version].size + 4
+
+    @property
+    def content(self) -> int | None:
+        """A checksum that changes whenever a record does. None for an index that is, or was copied from, version 1."""
+        return (
+            self.content_crc if self.flags & _RECORD_CRCS or (self.layout.has_own_chunks and self.version > 1) else None
+        )
+
+    @property
+    def is_sealed(self) -> bool:
+        """Whether the windows can be read only with the shard's own bytes."""
+        return bool(self.flags & _SEALED)
 
     @property
     def columns(self) -> list[tuple[str, int]]:
@@ -115,6 +154,7 @@ class Summary(NamedTuple):
         restarts = self.chunks * (self.layout is Layout.RESTARTS)
         return [
             (f"<u{self.width}", self.records),
+            ("<u4", self.records * (self.flags & _RECORD_CRCS)),
             *((kind, self.chunks) for kind in ("<i8", "<i8", "<u4")),
             *((kind, restarts) for kind in ("<u1", "<u4")),
             ("<u1", self.windows_size),
@@ -122,7 +162,7 @@ class Summary(NamedTuple):
 
     @property
     def index_size(self) -> int:
-        return SUMMARY_SIZE + sum(int(kind[-1]) * length for kind, length in self.columns)
+        return self.size + sum(int(kind[-1]) * length for kind, length in self.columns)
 
     def _is_possible(self) -> bool:
         size = self.fingerprint.size
@@ -130,7 +170,7 @@ class Summary(NamedTuple):
             return False
         if self.layout is Layout.PLAIN:
             return self.codec is None and self.raw_size == size and not self.chunks
-        if self.layout is Layout.SEQUENTIAL:
+        if self.layout.is_forward_only:
             return self.codec is not None and not self.chunks
         return (
             self.codec in ("gzip", "zlib")
@@ -148,6 +188,7 @@ class Index:
 
     summary: Summary
     offsets: Offsets
+    record_crcs: Words | None
     chunk_starts: Offsets
     chunk_offsets: Offsets
     chunk_crcs: Words
@@ -157,14 +198,14 @@ class Index:
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        summary = Summary.decode(data[:SUMMARY_SIZE], len(data))
-        if crc32c(memoryview(data)[SUMMARY_SIZE:]) != summary.body_crc:
+        summary = Summary.decode(data, len(data))
+        if crc32c(memoryview(data)[summary.size :]) != summary.body_crc:
             raise MalformedIndex("fails its checksum")
-        columns, position = [], SUMMARY_SIZE
+        columns, position = [], summary.size
         for kind, length in summary.columns:
             columns.append(np.frombuffer(data, kind, length, position))
             position += columns[-1].nbytes
-        lengths, starts, raw_starts, crcs, bits, window_sizes, windows = columns
+        lengths, record_crcs, starts, raw_starts, crcs, bits, window_sizes, windows = columns
 
         offsets = np.zeros(len(lengths) + 1, np.int64)  # Built in place: it is the one large array.
         np.add(lengths, OVERHEAD, out=offsets[1:], dtype=np.int64)
@@ -172,6 +213,7 @@ class Index:
         index = cls(
             summary,
             offsets,
+            record_crcs.astype(np.uint32) if summary.flags & _RECORD_CRCS else None,
             np.append(starts, summary.chunks_end),
             np.append(raw_starts, summary.raw_size),
             crcs.astype(np.uint32),
@@ -185,7 +227,7 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return self.offsets.nbytes + 29 * self.summary.chunks + len(self.windows)
+        return 12 * self.summary.records + 29 * self.summary.chunks + len(self.windows)
 
     def chunk_range(self, chunk: int) -> tuple[int, int]:
         """The chunk's bytes in the file. A restart point can lie inside a byte, which both chunks then need."""
@@ -195,6 +237,16 @@ class Index:
     def chunk_records(self) -> Offsets:
         """The first record that starts in or after each chunk, and then the number of records."""
         return np.searchsorted(self.offsets, self.chunk_offsets)
+
+    def records_within(self, size: int) -> int:
+        """How many records lie whole in the first `size` bytes of the shard."""
+        if self.summary.chunks:
+            size = self.chunk_offsets.item(max(0, int(self.chunk_starts.searchsorted(size, "right")) - 1))
+        return 0 if self.summary.layout.is_forward_only else int(self.offsets.searchsorted(size, "right")) - 1
+
+    def describes_same(self, other: "Index") -> bool:
+        contents = {self.summary.content, other.summary.content} - {None}
+        return len(contents) < 2 and np.array_equal(self.offsets, other.offsets)
 
     def _is_consistent(self) -> bool:
         summary, starts, raw_starts = self.summary, self.chunk_starts, self.chunk_offsets
@@ -212,7 +264,7 @@ class Index:
 
 
 class IndexBuilder:
-    """Collects record lengths and chunks in file order."""
+    """Collects records and chunks in file order. The index has record CRCs if every record came with one."""
 
     def __init__(self, codec: str | None, layout: Layout) -> None:
         self.codec = codec
@@ -220,6 +272,7 @@ class IndexBuilder:
         self.records = 0
         self.raw_size = 0
         self._lengths: list[NDArray[Any]] = [np.zeros(0, np.uint8)]
+        self._record_crcs: array[int] | None = None if layout.has_own_chunks else array("I")
         self._starts, self._raw_starts, self._crcs = array("q"), array("q"), array("I")
         self._bits, self._window_sizes, self._windows = array("B"), array("I"), bytearray()
         self._end = self._raw_end = 0
@@ -227,18 +280,19 @@ class IndexBuilder:
     @classmethod
     def from_records_of(cls, index: Index, layout: Layout) -> Self:
         builder = cls(index.summary.codec, layout)
-        builder.add_offsets(index.offsets)
+        builder.add_indexed(index, 0, index.summary.records)
         return builder
 
-    def add_offsets(self, offsets: Offsets) -> None:
-        for start in range(0, len(offsets), _STEP):
-            self.add_records(np.diff(offsets[start : start + _STEP + 1]) - OVERHEAD)
+    def add_indexed(self, index: Index, start: int, stop: int) -> None:
+        """Add records that another index lists."""
+        for first in range(start, stop, _STEP):
+            last = min(first + _STEP, stop)
+            crcs = None if index.record_crcs is None else index.record_crcs[first:last]
+            self._add(np.diff(index.offsets[first : last + 1]) - OVERHEAD, crcs)
 
-    def add_records(self, lengths: Offsets) -> None:
-        if len(lengths):
-            self._lengths.append(lengths.astype(np.min_scalar_type(lengths.max())))
-            self.records += len(lengths)
-            self.raw_size += int(lengths.sum()) + OVERHEAD * len(lengths)
+    def add_block(self, block: Block) -> None:
+        if len(block):
+            self._add(block.lengths, None if self._record_crcs is None else block.crcs)
 
     def add_chunks(self, starts: ArrayLike, stop: int, raw_sizes: ArrayLike, crcs: ArrayLike) -> None:
         """Add chunks that follow one another in the file, the last of which ends at `stop`."""
@@ -254,16 +308,36 @@ class IndexBuilder:
         self._window_sizes.append(len(window))
         self._windows += window
 
-    def encode(self, fingerprint: Fingerprint) -> bytes:
+    def encode(self, fingerprint: Fingerprint, sealed: bool = False) -> bytes:
         lengths = np.concatenate(self._lengths)
         counts = self.records, self.raw_size, len(self._starts), self._end, len(self._windows)
-        summary = Summary(self.codec, self.layout, lengths.itemsize, 0, *counts, fingerprint)
-        arrays = lengths, self._starts, self._raw_starts, self._crcs, self._bits, self._window_sizes, self._windows
-        body = [np.asarray(values, kind).data for values, (kind, _) in zip(arrays, summary.columns, strict=True)]
-        crc = 0
-        for column in body:
-            crc = crc32c(column, crc)
-        return b"".join([summary._replace(body_crc=crc).encode(), *body])
+        flags = _RECORD_CRCS * (self._record_crcs is not None) | _SEALED * sealed
+        summary = Summary(self.codec, self.layout, lengths.itemsize, 0, *counts, fingerprint, flags)
+        chunks = self._starts, self._raw_starts, self._crcs, self._bits, self._window_sizes, self._windows
+        arrays = zip((lengths, self._record_crcs or (), *chunks), summary.columns, strict=True)
+        body = [np.asarray(values, kind).data for values, (kind, _) in arrays]
+        crcs = list(itertools.accumulate(body, lambda crc, column: crc32c(column, crc), initial=0))
+        # Restart points say nothing of the content, which must have one checksum with them and without.
+        content_crc = crcs[-1 if self.layout.has_own_chunks else 2]
+        return b"".join([summary._replace(body_crc=crcs[-1], content_crc=content_crc).encode(), *body])
+
+    def _add(self, lengths: Offsets, crcs: Words | None) -> None:
+        self._lengths.append(lengths.astype(np.min_scalar_type(lengths.max())))
+        self.records += len(lengths)
+        self.raw_size += int(lengths.sum()) + OVERHEAD * len(lengths)
+        if crcs is None:
+            self._record_crcs = None
+        elif self._record_crcs is not None:
+            self._record_crcs.frombytes(crcs.astype(np.uint32, copy=False).tobytes())
+
+
+def seal(window: bytes, chunk: Buffer) -> bytes:
+    """Encrypt or decrypt a saved window, which holds records, under the start of its chunk.
+
+    An index that is kept apart from its shard then gives nothing away, even once those records are erased.
+    """
+    key = hashlib.shake_128(chunk[:4096]).digest(len(window))
+    return bytes(np.frombuffer(window, np.uint8) ^ np.frombuffer(key, np.uint8))
 
 
 def _digest(data: bytes) -> bytes:

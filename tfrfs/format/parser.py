@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfrfs.errors import CorruptError, NotTFRecordError
-from tfrfs.format.chunks import TRAILER_SIZES, WINDOW
+from tfrfs.format.deflating import TRAILER_SIZES, WINDOW
 from tfrfs.format.detect import SAMPLE_SIZE, identify, repaired_length
 from tfrfs.format.frames import (
     BLOCK_SIZE,
@@ -44,6 +44,9 @@ def bad_frame(frame: memoryview) -> str:
     if not frame[:HEADER].tobytes().strip(b"\0"):
         return "zero bytes where a record should start, as a crash or an unfinished copy leaves them"
     length = stated_length(frame)
+    checksum = frame[8:HEADER] if length is None else frame[HEADER + length : OVERHEAD + length]
+    if checksum == bytes(4) and any(frame[:4]) and not any(frame[4:8]):
+        return "the record has zeros for a checksum; if its writer computes none, run `tfrfs repair --reframe`"
     if length is None:
         return "the length in the record's header fails its checksum"
     size = length + OVERHEAD

@@ -5,12 +5,11 @@ import io
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
-from zlib_ng import zlib_ng
 
-from tfrfs.format import chunks
+from tfrfs.format import chunks, deflating
 from tfrfs.format.codecs import Anatomy
-from tfrfs.format.index import Index, IndexBuilder, Layout, Summary
-from tfrfs.index.scan import Progress, scan, window_on
+from tfrfs.format.index import Index, IndexBuilder, Layout, Summary, seal
+from tfrfs.format.scan import Progress, scan, window_on
 from tfrfs.index.sidecar import fingerprint_of
 from tfrfs.storage.base import Source
 from tfrfs.storage.fileobject import SourceFile
@@ -22,11 +21,11 @@ _LEAST_RESTART_SPAN = 512 << 10
 _WINDOW_SHARE = 0.035  # Of the compressed bytes since the last restart point.
 
 
-def index_by_scan(source: Source, max_record_size: int, progress: Progress = None) -> bytes:
+def index_by_scan(source: Source, max_record_size: int | None, progress: Progress = None) -> bytes:
     """Check every record and list it. Another tool's long gzip or zlib is left for `with_restart_points`."""
     anatomy, builder = Anatomy(), IndexBuilder(None, Layout.PLAIN)
     for block in scan(source, max_record_size, anatomy=anatomy):
-        builder.add_records(block.lengths)
+        builder.add_block(block)
         if progress:
             progress(len(block.data))
     if anatomy.codec:
@@ -44,27 +43,27 @@ def index_by_scan(source: Source, max_record_size: int, progress: Progress = Non
 
 def wants_restart_points(summary: Summary) -> bool:
     is_deflate = summary.codec in chunks.STREAM_HEADERS
-    return summary.layout is Layout.SEQUENTIAL and is_deflate and summary.raw_size > _SHORT_ENOUGH
+    return summary.layout.is_forward_only and is_deflate and summary.raw_size > _SHORT_ENOUGH
 
 
 def can_find_restart_points() -> bool:
     return importlib.util.find_spec("rapidgzip") is not None
 
 
-def with_restart_points(source: Source, encoded: bytes) -> bytes:
+def with_restart_points(source: Source, encoded: bytes, sealed: bool = False) -> bytes:
     """The index with restart points added, if the shard needs and allows them."""
     index = Index.decode(encoded)
     summary = index.summary
     if not (wants_restart_points(summary) and can_find_restart_points()):
         return encoded
-    builder = _restart_chunks(source, index, _block_starts(source, summary.raw_size))
-    return builder.encode(summary.fingerprint) if builder else encoded
+    builder = _restart_chunks(source, index, _block_starts(source, summary.raw_size), sealed)
+    return builder.encode(summary.fingerprint, sealed) if builder else encoded
 
 
 def _own_chunks(index: Index, anatomy: Anatomy) -> IndexBuilder | None:
     """The chunks that we wrote, if they are all that the file holds, and are what their headers say."""
     starts, sizes, records, raw_sizes, crcs = anatomy.columns()
-    if anatomy.layout is Layout.SEQUENTIAL or records.sum() != index.summary.records:
+    if not anatomy.layout.has_own_chunks or records.sum() != index.summary.records:
         return None
     if not np.array_equal(index.offsets[records.cumsum()], raw_sizes.cumsum()):
         return None
@@ -74,7 +73,9 @@ def _own_chunks(index: Index, anatomy: Anatomy) -> IndexBuilder | None:
     return builder
 
 
-def _restart_chunks(source: Source, index: Index, candidates: list[tuple[int, int]]) -> IndexBuilder | None:
+def _restart_chunks(
+    source: Source, index: Index, candidates: list[tuple[int, int]], sealed: bool = False
+) -> IndexBuilder | None:
     """Inflate from each candidate (bit position, raw offset) to the next, and keep those worth their window."""
     codec, end = str(index.summary.codec), (8 * source.size, index.summary.raw_size)
     builder, file = IndexBuilder.from_records_of(index, Layout.RESTARTS), window_on(source)
@@ -86,18 +87,20 @@ def _restart_chunks(source: Source, index: Index, candidates: list[tuple[int, in
             return None
         packed = file.peek(size)
         try:
-            raw = chunks.inflate_from(codec, packed[at[0] // 8 - file.position :], at[0] % 8, history, point[1] - at[1])
-        except chunks.INFLATE_ERRORS:
+            raw = deflating.inflate_from(
+                codec, packed[at[0] // 8 - file.position :], at[0] % 8, history, point[1] - at[1]
+            )
+        except deflating.ERRORS:
             return None
         if len(raw) != point[1] - at[1]:
             return None
-        at, history = point, ((history or b"") + raw[-chunks.WINDOW :])[-chunks.WINDOW :]
+        at, history = point, ((history or b"") + raw[-deflating.WINDOW :])[-deflating.WINDOW :]
         if point != end and point[1] - kept[1] < _LEAST_RESTART_SPAN:
             continue
-        saved = zlib_ng.compress(history, 6, -15)
+        saved = deflating.compress_raw(history)
         if point == end or len(saved) <= _WINDOW_SHARE * size:
             builder.add_chunks([file.position], point[0] // 8, [point[1] - kept[1]], [crc32c(packed)])
-            builder.add_restart(kept[0] % 8, kept_window)
+            builder.add_restart(kept[0] % 8, seal(kept_window, packed) if sealed else kept_window)
             file.advance(point[0] // 8 - file.position)
             kept, kept_window = point, saved
     return builder

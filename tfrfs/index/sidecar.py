@@ -1,28 +1,42 @@
-"""Where a shard's index lives, and whether the one found there belongs to the shard."""
+"""Where a shard's index lives, whether the one found there belongs to the shard, and when it may be replaced."""
 
 import contextlib
 import errno
+import hashlib
 import os
-import posixpath
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tfrfs.errors import BadIndexError
-from tfrfs.format.index import Fingerprint, Index, MalformedIndex, Summary
+from tfrfs.format.index import MAGIC, Fingerprint, Index, MalformedIndex, Summary
 from tfrfs.storage.base import SIDE_FOLDER, FileInfo, Location, Source
-from tfrfs.storage.listing import Entry
 from tfrfs.storage.resolve import Resolver, Target
 
 IndexOption: TypeAlias = bool | Target
 
 
-class Sidecar(NamedTuple):
-    """The place of one shard's index. One that the user `named` has to exist; any other may be missing."""
+class NotAnIndex(FileExistsError):
+    """Something is in an index's way, which no mode replaces."""
 
+
+class Sidecar(NamedTuple):
+    """The place of the index of `shard`. One that the user `named` has to exist; any other may be missing."""
+
+    shard: Location
     location: Location
     named: bool = False
+
+    @classmethod
+    def default(cls, shard: Location) -> "Sidecar":
+        """A symbolic link shares its target's index, unless it has one of its own, as in a download cache."""
+        own, target = shard.beside(SIDE_FOLDER, f"{shard.name}.idx"), shard.store.link_target(shard)
+        return cls(shard, own if target is shard or own.find() else cls.default(target).location)
+
+    @property
+    def is_default(self) -> bool:
+        return bool(self.location.path) and self.location.same_as(Sidecar.default(self.shard).location)
 
     def find(self) -> FileInfo | None:
         try:
@@ -35,77 +49,129 @@ class Sidecar(NamedTuple):
             raise FileNotFoundError(errno.ENOENT, "no such index", self.location.url)
         return info
 
-    def summary(self, shard: Location) -> tuple[Summary, bytes | None] | None:
-        """The index's header from one small read, and the whole index if that read held it."""
+    def open(self) -> "StoredIndex | None":
+        """The index's header, from one small read."""
         if (info := self.find()) is None:
             return None
         try:
             with contextlib.closing(self.location.open(info)) as source:
-                if info.size is None:
-                    whole = b"".join(source.pieces())
-                    return Summary.decode(whole, len(whole)), whole
-                return Summary.decode(source.head, info.size), source.head if len(source.head) == info.size else None
+                head = b"".join(source.pieces()) if info.size is None else source.head
+            size = len(head) if info.size is None else info.size
+            return StoredIndex(self, Summary.decode(head, size), head if len(head) == size else None, info.label)
         except MalformedIndex as error:
-            raise self.error(shard, str(error)) from None
-        except FileNotFoundError:  # A writer has just dropped it.
+            raise self.error(str(error)) from None
+        except (FileNotFoundError, PermissionError):  # A writer has just dropped it, or it is someone's private file.
+            if self.named:
+                raise
             return None
 
-    def decode(self, shard: Location, data: bytes) -> Index:
+    def decode(self, data: bytes) -> Index:
         try:
             return Index.decode(data)
         except MalformedIndex as error:
-            raise self.error(shard, str(error)) from None
+            raise self.error(str(error)) from None
 
-    def error(self, shard: Location, what: str, record: int | None = None, offset: int | None = None) -> BadIndexError:
-        command = f"tfrfs index {shlex.quote(shard.url)}"
-        if not self.location.same_as(default_location(shard)):
-            command += f" --index {shlex.quote(self.location.url)}"
-        return BadIndexError(shard.url, f"its index {self.location.url} {what}; rebuild it: {command}", record, offset)
+    def label(self, version: Hashable) -> str | None:
+        """Says, outside the index's bytes, which file it was made for and at what version."""
+        return f"{_digest(self.shard.identity)}-{_digest(version)}" if self.shard.path and version else None
+
+    def refuse_other_content(self, sources: Sequence[Source] = ()) -> None:
+        """Raise if writing the index would replace anything but an index of this shard."""
+        place = self._replace(named=False)
+        if not self.location.path or self.is_default or not (info := place.find()) or not info.size:
+            return
+        with contextlib.closing(self.location.open(info)) as source:
+            what = None if source.head.startswith(MAGIC) else "is not an index"
+        with contextlib.suppress(BadIndexError):
+            if not what and (stored := place.open()) and stored.is_of_another(sources):
+                what = "is the index of another shard"
+        if what:
+            raise NotAnIndex(
+                errno.EEXIST, f"it {what}, so it will not be replaced: delete it, or name another", self.location.url
+            )
+
+    def error(self, what: str, record: int | None = None, offset: int | None = None) -> BadIndexError:
+        url = self.shard.url
+        command = f"tfrfs index {shlex.quote(url)}" + f" --index {shlex.quote(self.location.url)}" * (
+            not self.is_default
+        )
+        return BadIndexError(url, f"its index {self.location.url} {what}; rebuild it: {command}", record, offset)
 
 
-def default_location(shard: Location) -> Location:
-    """A symbolic link shares its target's index, unless it has one of its own, as in a download cache."""
-    own, target = shard.beside(SIDE_FOLDER, f"{shard.name}.idx"), shard.store.link_target(shard)
-    return own if target is shard or own.find() else default_location(target)
+class StoredIndex(NamedTuple):
+    """An index as found, and the rules that compare it with a shard. `data` is all of it, if one read held that."""
+
+    sidecar: Sidecar
+    summary: Summary
+    data: bytes | None
+    label: str | None
+
+    def fits(self, source: Source) -> bool:
+        """Whether the shard has the size, the start and the end that the index gives."""
+        expected = self.summary.fingerprint
+        return source.size == expected.size and fingerprint_of(source) == expected
+
+    def is_current(self, source: Source) -> bool | None:
+        """Whether it was made for this very version. None if the label does not tell, as after a copy."""
+        ours = self.sidecar.label(source.info.version)
+        return self.label == ours if self._names_this_shard() else None
+
+    def is_of_another(self, sources: Sequence[Source]) -> bool:
+        shard = self.sidecar.shard
+        if self._names_this_shard() or not ((self.label and shard.path) or any(map(self.fits, sources))):
+            return False
+        if (info := shard.find() if shard.path else None) is None or info.size is None:
+            return True
+        with contextlib.closing(shard.open(info)) as source:
+            return not self.fits(source)
+
+    def truncation(self, source: Source) -> str | None:
+        """The reason to give if the shard begins as its index says, but is shorter."""
+        expected = self.summary.fingerprint
+        if source.info.size is None or source.size >= expected.size or not expected.is_cut_to(source.size, source.head):
+            return None
+        source.require_current()  # Or else the index is that of a later version.
+        return (
+            f"truncated: the file has {source.size:,} of the {expected.size:,} bytes that its index gives for "
+            f"{self.summary.records:,} records (if it is meant to be shorter, run `tfrfs index` on it)"
+        )
+
+    def load(self) -> Index:
+        return self.sidecar.decode(self.data or self.sidecar.location.get())
+
+    def _names_this_shard(self) -> bool:
+        return bool(self.label and self.label.startswith(f"{_digest(self.sidecar.shard.identity)}-"))
 
 
-def sidecars_for(entries: Sequence[Entry], index: IndexOption, resolver: Resolver) -> list[Sidecar | None]:
-    """Resolve the `index` option for each shard."""
-    if index is False or index is None:
-        return [None] * len(entries)
+def sidecars_for(
+    shards: Sequence[tuple[Location, str | None]], index: IndexOption, resolver: Resolver
+) -> list[Sidecar | None]:
+    """Resolve the `index` option for each shard, which comes with its path below the folder that the user named."""
+    if index is False or index is None or not shards:
+        return [None] * len(shards)
     if index is True:
-        shards = (entry.location for entry in entries)
-        return [Sidecar(default_location(shard)) if shard.store.has_sidecar(shard) else None for shard in shards]
+        return [Sidecar.default(shard) if shard.store.has_sidecar(shard) else None for shard, _ in shards]
     place = resolver.locate(index)
     if not place.path or not _is_folder(place, index):
-        if len(entries) != 1:
-            raise ValueError(f"{place.url} can hold the index of one shard, not of {len(entries):,}: name a folder")
-        if place.same_as(entries[0].location):
+        if len(shards) != 1:
+            raise ValueError(f"{place.url} can hold the index of one shard, not of {len(shards):,}: name a folder")
+        if place.same_as(shards[0][0]):
             raise ValueError(f"{place.url} cannot be both the shard and its index")
-        return [Sidecar(place, named=True)]
-    names = [entry.name or entry.location.name for entry in entries]
-    distinct = {(name, entry.location.path) for name, entry in zip(names, entries, strict=True)}
-    for name, count in Counter(name for name, _ in distinct).items():
+        return [Sidecar(shards[0][0], place, named=True)]
+    named = [(shard, name or shard.name) for shard, name in shards]
+    for name, count in Counter(name for _, name in {(shard.path, name) for shard, name in named}).items():
         if count > 1 or not name:
-            raise ValueError(
-                f"{place.url} cannot hold an index for each shard named {name!r}: open their common folder"
-            )
-    return [Sidecar(place.at(posixpath.join(place.path, f"{name}.idx"))) for name in names]
+            advice = "open their common folder"
+            raise ValueError(f"{place.url} cannot hold an index for each shard named {name!r}: {advice}")
+    return [Sidecar(shard, place.below(f"{name}.idx")) for shard, name in named]
 
 
 def fingerprint_of(source: Source) -> Fingerprint:
     return Fingerprint.of(source.size, source.head, source.tail)
 
 
-def truncation(summary: Summary, source: Source) -> str | None:
-    """The reason to give if the shard begins as its index says, but is shorter."""
-    expected = summary.fingerprint
-    if source.info.size is None or source.size >= expected.size or not expected.is_cut_to(source.size, source.head):
-        return None
-    return (
-        f"truncated: the file has {source.size:,} of the {expected.size:,} bytes that its index gives for "
-        f"{summary.records:,} records (if it is meant to be shorter, run `tfrfs index` on it)"
-    )
+def _digest(value: object) -> str:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()
 
 
 def _is_folder(place: Location, given: object) -> bool:

@@ -1,53 +1,101 @@
-"""Rewrite records from anything readable, in one pass: to change the codec, or to leave damage behind."""
+"""Rewrite records from anything readable, in one pass."""
 
 import contextlib
-from collections import deque
+from collections.abc import Generator
 from typing import Any
 
 from tfrfs.errors import CorruptError, NotTFRecordError
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, Packing
-from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
-from tfrfs.index.scan import OnCorrupt, Progress, record_limit
-from tfrfs.index.sidecar import IndexOption, sidecars_for
-from tfrfs.operations.plan import check_mode
-from tfrfs.read.stream import stream_entries
-from tfrfs.storage.base import Expect, Traits
-from tfrfs.storage.listing import Entry, Sources, expand
+from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
+from tfrfs.format.frames import Block
+from tfrfs.format.scan import OnCorrupt, Progress
+from tfrfs.index.sidecar import IndexOption
+from tfrfs.read.listing import Listing, Sources
+from tfrfs.read.stream import stream
+from tfrfs.storage.base import Traits, cleaning_up
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
-from tfrfs.write.output import Output
-from tfrfs.write.sink import abort_after
+from tfrfs.write.options import WriteOptions
+from tfrfs.write.pattern import ShardPattern, Succession
+from tfrfs.write.publishing import ShardWrite, require_early
+from tfrfs.write.sharded_writer import SetWrite, ShardLimits
+from tfrfs.write.sink import Destination
 
 
 def convert(
     src: Sources,
     dst: Target,
     *,
+    max_records: int | None = None,
+    max_bytes: int | None = None,
+    on_corrupt: OnCorrupt = None,
     mode: str = "w",
     compression: str | None = "infer",
     level: int | None = None,
     chunk_size: int = DEFAULT_CHUNK_SIZE,
     single_member: bool = False,
     index: IndexOption = True,
-    on_corrupt: OnCorrupt = None,
-    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    max_record_size: int | None = None,
     progress: Progress = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> int:
     """Check every record of `src` and pack it anew into `dst`, an indexed, seekable shard. Return how many there are.
 
-    `dst` may be one of the sources, and sources may be pipes. The options are those of `Writer` and `read`.
+    With `max_records` or `max_bytes`, `dst` is a pattern, as for `ShardedWriter`. It may name the sources, and sources
+    may be pipes. The options are those of `Writer` and `read`.
     """
-    check_mode(mode)
     resolver = Resolver(storage_options, filesystem)
-    entries, location = expand(src, resolver), resolver.locate_shard(dst)
-    packing = Packing.choose(location.name, compression, level, chunk_size, single_member)
-    (sidecar,) = sidecars_for([Entry(location, None)], index, resolver)
-    expect: Expect = "anything" if mode == "w" else "absent"
-    if any(location.same_as(entry.location) for entry in entries):
-        if on_corrupt:
-            raise ValueError(f"{location.url}: salvage into a new file, so that the damaged one is kept")
-        expect = location.store.stat(location)
+    options = WriteOptions(resolver, mode, compression, level, chunk_size, single_member, index)
+    limits = None if max_records is None and max_bytes is None else ShardLimits(max_records, max_bytes)
+    listing = Listing(src, options.resolver, True, max_record_size, to_change=True)
+    if on_corrupt:
+        return rewrite(listing, dst, options, salvaged(listing, on_corrupt, progress), limits, in_place=False)
+    return rewrite(listing, dst, options, stream(listing, progress=progress), limits)
+
+
+def rewrite(
+    listing: Listing,
+    dst: Any,
+    options: WriteOptions,
+    blocks: Generator[Block, None, None],
+    limits: ShardLimits | None = None,
+    in_place: bool = True,
+) -> int:
+    """Publish `blocks`, which come from `listing`, as `dst`. Only if `in_place` is allowed may that be a source."""
+    pattern = limits and ShardPattern(dst, options)
+    target = pattern.location(0) if pattern else options.resolver.locate_shard(dst)
+    listing.refuse_losing_partitions(target)
+    replaced = {file.identity for file in (pattern.existing().values() if pattern else [target])}
+    sources = [entry for entry in listing.entries if entry.location.identity in replaced]
+    if sources and not in_place:
+        raise ValueError(f"{sources[0].location.url}: salvage into a new file, so that the damaged one is kept")
+    destination: Destination
+    if pattern and limits:
+        destination = SetWrite(Succession(pattern, sources), limits)
+    else:
+        expect = (sources[0].info or target.store.stat(target)) if sources else options.expect
+        packing, sidecar = options.packing(target.name), options.sidecar(target)
+        require_early(target, expect)
+        destination = ShardWrite(target.store.stage(target, expect, Traits()), packing, sidecar)
+    records = 0
+    try:
+        with contextlib.closing(blocks):
+            for block in blocks:
+                destination.add(block)
+                records += len(block)
+        destination.publish()
+    except BaseException as error:
+        with cleaning_up(error):
+            destination.abort()
+        raise
+    return records
+
+
+def salvaged(
+    listing: Listing, on_corrupt: OnCorrupt, progress: Progress, reframe: bool = False
+) -> Generator[Block, None, None]:
+    """Every valid record. If there is none and a file is of another kind, that raises, as an empty shard would pass
+    for a repaired one.
+    """
     strangers: list[CorruptError] = []
 
     def note(error: CorruptError) -> None:
@@ -55,41 +103,10 @@ def convert(
         assert on_corrupt is not None
         on_corrupt(error)
 
-    sidecars = sidecars_for(entries, True, resolver)
-    blocks = stream_entries(entries, sidecars, record_limit(max_record_size), on_corrupt and note)
-    output = Output(location.store.stage(location, expect, Traits()), packing, sidecar)
-    try:
-        location.require(expect)
-        with contextlib.closing(blocks):
-            for block in blocks:
-                output.add(block)
-                if progress:
-                    progress(len(block.data))
-        if strangers and not output.records:  # An empty shard would pass for a repaired one.
-            raise strangers[0]
-        output.finish()
-        output.publish()
-    except BaseException as error:
-        abort_after(error, [output])
-        raise
-    return output.records
-
-
-def repair(src: Sources, dst: Target | None = None, **options: Any) -> list[CorruptError]:
-    """Roll back any append to `src` that crashed, and copy every sound record to the new file `dst`, if one is given.
-
-    Return an error for each damaged stretch, with what it cost. The options are those of `convert`.
-    """
-    resolver = Resolver(options.get("storage_options"), options.get("filesystem"))
-    entries = expand(src, resolver)
-    for entry in entries:
-        if (found := entry.location.find()) and found.uncommitted:
-            with entry.location.store.lock(entry.location):
-                pass
-    skipped: list[CorruptError] = []
-    if dst is None:
-        limit = record_limit(options.get("max_record_size", DEFAULT_MAX_RECORD_SIZE))
-        deque(stream_entries(entries, sidecars_for(entries, True, resolver), limit, skipped.append), maxlen=0)
-    else:
-        convert([entry.location for entry in entries], dst, on_corrupt=skipped.append, **options)
-    return skipped
+    found = False
+    with contextlib.closing(stream(listing, note, progress, reframe)) as blocks:
+        for block in blocks:
+            found = True
+            yield block
+    if strangers and not found:
+        raise strangers[0]

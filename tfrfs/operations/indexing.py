@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,17 +10,19 @@ from typing import Any
 import numpy as np
 
 from tfrfs.errors import BadIndexError
-from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, Offsets
+from tfrfs.format.frames import Offsets
 from tfrfs.format.index import Index, Summary
+from tfrfs.format.scan import Progress
 from tfrfs.index.building import can_find_restart_points, index_by_scan, wants_restart_points, with_restart_points
-from tfrfs.index.scan import Progress, record_limit, scan_threads
-from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
-from tfrfs.operations.inspection import ShardInfo, describe
+from tfrfs.index.sidecar import IndexOption
+from tfrfs.operations.inspection import ShardInfo, ShardInfos, describe
 from tfrfs.parallel import ordered_map
-from tfrfs.read.shard import Shard, Shards
+from tfrfs.read.listing import Entry, Listing, Sources
+from tfrfs.read.shard import Shard, ShardSequence
 from tfrfs.storage.base import Location
-from tfrfs.storage.listing import Entry, Sources, expand
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
+from tfrfs.write.options import check_mode
+from tfrfs.write.publishing import put_index
 
 _LINES_AT_ONCE = 1 << 16
 
@@ -28,20 +31,20 @@ def build_index(
     src: Sources,
     *,
     index: IndexOption = True,
-    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    max_record_size: int | None = None,
     progress: Progress = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
-) -> list[ShardInfo]:
+) -> ShardInfos:
     """Check every record of each shard and write its index, replacing any that is there. No shard is changed.
 
     `index` is True (the sidecar), a URL or folder, or a file object. Other tools' gzip and zlib get restart points,
     which needs the extra `seek`.
     """
-    resolver = Resolver(storage_options, filesystem)
-    entries, limit = expand(src, resolver), record_limit(max_record_size)
-    jobs = zip(entries, sidecars_for(entries, index, resolver), strict=True)
-    return list(ordered_map(lambda job: _build(*job, limit, progress), jobs, scan_threads(entries)))
+    listing = Listing(src, Resolver(storage_options, filesystem), index, max_record_size)
+    return ShardInfos(
+        ordered_map(lambda entry: _build(entry, progress), listing.entries, listing.scan_threads()), listing
+    )
 
 
 def import_dali_index(
@@ -49,15 +52,14 @@ def import_dali_index(
     text: Target,
     *,
     index: IndexOption = True,
-    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    max_record_size: int | None = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> ShardInfo:
     """Check a DALI or `tfrecord` text index against every record of the shard `src`, and store it as its index."""
     resolver = Resolver(storage_options, filesystem)
-    entries, location = _one_shard(src, resolver), resolver.locate(text)
+    (entry,), location = _one_shard(Listing(src, resolver, index, max_record_size)).entries, resolver.locate(text)
     claimed = _parse_dali(location)
-    (sidecar,) = sidecars_for(entries, index, resolver)
 
     def compare(offsets: Offsets) -> None:
         actual = np.stack([offsets[:-1], np.diff(offsets)], axis=1)
@@ -66,12 +68,12 @@ def import_dali_index(
             record = int(wrong[0])
             says, has = (" ".join(map(str, rows[record])) for rows in (claimed, actual))
             reason = f"{location.url} gives offset and size {says} where the shard has {has}"
-            raise BadIndexError(entries[0].location.url, reason, record, offsets.item(record))
+            raise BadIndexError(entry.location.url, reason, record, offsets.item(record))
         if len(actual) != len(claimed):
             reason = f"{location.url} lists {len(claimed):,} records, and the shard has {len(actual):,}"
-            raise BadIndexError(entries[0].location.url, reason)
+            raise BadIndexError(entry.location.url, reason)
 
-    return _build(entries[0], sidecar, record_limit(max_record_size), None, compare)
+    return _build(entry, None, compare)
 
 
 def export_dali_index(
@@ -80,18 +82,23 @@ def export_dali_index(
     *,
     mode: str = "w",
     index: IndexOption = True,
-    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    max_record_size: int | None = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> None:
     """Write the text index that DALI and the `tfrecord` package use. They seek only in plain shards."""
     resolver = Resolver(storage_options, filesystem)
-    entries, location = _one_shard(src, resolver), resolver.locate(dst)
-    (shard,) = Shards(entries, sidecars_for(entries, index, resolver), record_limit(max_record_size)).all
+    check_mode(mode)
+    (shard,), location = (
+        ShardSequence(_one_shard(Listing(src, resolver, index, max_record_size))).all,
+        resolver.locate(dst),
+    )
     if shard.summary.codec:
         raise ValueError(f"{shard.url} is {shard.summary.codec}, and a DALI index can describe only a plain shard")
-    if location.same_as(shard.source.location):
-        raise ValueError(f"{location.url} cannot be both the shard and its index")
+    if mode == "w" and location.path and (found := location.find()) and found.size:
+        with contextlib.closing(location.open(found)) as old:
+            if not re.match(rb"\d+ \d+\s", old.head):
+                raise ValueError(f"{location.url} is not a DALI index, so it will not be replaced: name another")
     offsets = shard.load().index.offsets
 
     def lines() -> Iterator[bytes]:
@@ -102,44 +109,29 @@ def export_dali_index(
     location.put(lines(), "absent" if mode == "x" else "anything")
 
 
-def _build(
-    entry: Entry,
-    sidecar: Sidecar | None,
-    max_record_size: int,
-    progress: Progress,
-    check: Callable[[Offsets], None] | None = None,
-) -> ShardInfo:
-    location = entry.location
+def _build(entry: Entry, progress: Progress, check: Callable[[Offsets], None] | None = None) -> ShardInfo:
+    location, sidecar = entry.location, entry.sidecar
     if sidecar is None:
         raise ValueError(f"{location.url} has no place for an index: name one with index=")
-    source = Shard.open(entry, None, max_record_size).source
-    with contextlib.closing(source):
-        encoded = index_by_scan(source, max_record_size, progress)
+    sidecar.refuse_other_content()
+    with contextlib.closing(Shard(entry._replace(sidecar=None)).source) as source:
+        encoded = index_by_scan(source, entry.max_record_size, progress)
         if check:
             check(Index.decode(encoded).offsets)
-        encoded = with_restart_points(source, encoded)
+        # No edit of the shard would know of an index that is kept elsewhere.
+        encoded = with_restart_points(source, encoded, sealed=not sidecar.is_default)
     summary = Summary.decode(encoded, len(encoded))
     if wants_restart_points(summary) and not can_find_restart_points():
-        warnings.warn(f"{location.url} will seek slowly: install tfrfs[seek] and index it again", stacklevel=2)
-    if location.store.stat(location).version != source.info.version:  # Its new writer made the right index.
-        raise source.changed()
-    if sidecar.named and sidecar.location.path and (found := sidecar.location.find()) and found.size:
-        _refuse_foreign(sidecar.location, sidecar.location.open(found).head)
-    sidecar.location.put([encoded])
+        warnings.warn(f"{location.url!r} will seek slowly: install tfrfs[seek] and index it again", stacklevel=2)
+    source.require_current()  # Or else its new writer has made the right index.
+    put_index(sidecar, encoded, source.info.version)
     return describe(location.url, summary, indexed=True)
 
 
-def _refuse_foreign(location: Location, head: bytes) -> None:
-    """A slip in the argument order must not replace a shard with an index."""
-    if not location.name.endswith(".idx") and not head.startswith(b"TFRFSIDX"):
-        raise FileExistsError(f"{location.url} exists and is not an index, so it will not be replaced")
-
-
-def _one_shard(src: Target, resolver: Resolver) -> list[Entry]:
-    entries = expand(src, resolver)
-    if len(entries) != 1:
-        raise ValueError(f"a DALI index describes one shard, and there are {len(entries):,}")
-    return entries
+def _one_shard(listing: Listing) -> Listing:
+    if len(listing.entries) != 1:
+        raise ValueError(f"a DALI index describes one shard, and there are {len(listing.entries):,}")
+    return listing
 
 
 def _parse_dali(location: Location) -> Offsets:

@@ -1,20 +1,24 @@
 """What a shard is, and how best to read it."""
 
 import contextlib
+import glob
+import posixpath
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tfrfs.format.codecs import Anatomy
-from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
-from tfrfs.format.index import Layout, Summary
+from tfrfs.format.index import Summary
+from tfrfs.format.scan import Progress
 from tfrfs.index.building import wants_restart_points
-from tfrfs.index.scan import Progress, record_limit, scan
-from tfrfs.index.sidecar import IndexOption, sidecars_for
-from tfrfs.read.shard import Shards
-from tfrfs.storage.fileobject import open_for_one_pass
-from tfrfs.storage.listing import Entry, Sources, expand
+from tfrfs.index.sidecar import IndexOption
+from tfrfs.read import shard_names
+from tfrfs.read.listing import Entry, Listing, Sources
+from tfrfs.read.shard import ShardSequence
+from tfrfs.read.stream import ShardStream
+from tfrfs.storage.base import SIDE_FOLDER, Location
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
-_COMPRESSION_TYPES = {None: "", "gzip": "GZIP", "zlib": "ZLIB"}
+_COMPRESSION_TYPES = {None: "", "gzip": "GZIP", "zlib": "ZLIB", "tensorflow-snappy": "SNAPPY"}
 
 
 class ShardInfo(NamedTuple):
@@ -34,49 +38,67 @@ class ShardInfo(NamedTuple):
     advice: str | None
 
 
+class ShardInfos(list[ShardInfo]):
+    """A `ShardInfo` for each shard. `passed_over` has the URL of each other file among them, and why it is no shard."""
+
+    def __init__(self, shards: Iterable[ShardInfo], listing: Listing) -> None:
+        super().__init__(shards)
+        self.passed_over = listing.passed_over
+        self.folders = listing.folders()
+
+
 def info(
     src: Sources,
     *,
     index: IndexOption = True,
-    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    max_record_size: int | None = None,
     progress: Progress = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
-) -> list[ShardInfo]:
+) -> ShardInfos:
     """Describe each shard of `src`: from its index where it has one, and otherwise by reading it through."""
-    resolver, limit = Resolver(storage_options, filesystem), record_limit(max_record_size)
-    entries = expand(src, resolver)
-    sidecars = sidecars_for(entries, index, resolver)
-    files = [place for place, entry in enumerate(entries) if not entry.is_stream()]
-    opened = Shards([entries[place] for place in files], [sidecars[place] for place in files], limit, progress)
-    known = {
-        place: describe(shard.url, shard.summary, indexed=not shard.scanned)
-        for place, shard in zip(files, opened.all, strict=True)
-    }
-    return [known.get(place) or _describe_stream(entry, limit, progress) for place, entry in enumerate(entries)]
+    listing = Listing(src, Resolver(storage_options, filesystem), index, max_record_size)
+    shards = ShardSequence(listing, progress, skip_streams=True).all
+    files = (describe(shard.url, shard.summary, indexed=bool(shard.stored)) for shard in shards)
+    return ShardInfos(
+        (_describe_stream(e, progress) if e.is_stream() else next(files) for e in listing.entries), listing
+    )
+
+
+def tensorflow_patterns(folders: Mapping[Location, list[str]]) -> list[str]:
+    """Globs that give TensorFlow just these shards. There are none if a bare `*` would do in every folder."""
+    patterns, is_needed = [], False
+    for folder, shards in folders.items():
+        others = {SIDE_FOLDER}
+        with contextlib.suppress(PermissionError):
+            paths = folder.store.glob(posixpath.join(glob.escape(folder.path), "*")) if shards else {}
+            others = {posixpath.basename(path.rstrip("/")) for path in paths} - set(shards)
+        is_needed |= bool(others)
+        patterns += shard_names.tensorflow_patterns(folder, shards, others) if shards else []
+    return patterns * is_needed
 
 
 def describe(url: str, summary: Summary, indexed: bool) -> ShardInfo:
     compression_type = _COMPRESSION_TYPES.get(summary.codec)
-    seekable = summary.layout is not Layout.SEQUENTIAL or not summary.records
+    seekable = not summary.layout.is_forward_only or not summary.records
     advice = None
     if compression_type is None:
         advice = f"{summary.codec} cannot seek, and TensorFlow cannot read it: run `tfrfs convert`"
+    elif summary.codec == "tensorflow-snappy":
+        advice = "this codec cannot seek: run `tfrfs convert`"
     elif wants_restart_points(summary):
         advice = "for fast random reads, run `tfrfs index` with the extra `seek` installed, or `tfrfs convert`"
     elif not indexed:
         advice = "run `tfrfs index`, so that opening it needs no scan"
+    elif summary.content is None:
+        advice = "run `tfrfs index`, so that its index notices every changed record"
     sizes = summary.records, summary.fingerprint.size, summary.raw_size
     return ShardInfo(url, *sizes, summary.codec, compression_type, indexed, seekable, advice)
 
 
-def _describe_stream(entry: Entry, max_record_size: int, progress: Progress) -> ShardInfo:
+def _describe_stream(entry: Entry, progress: Progress) -> ShardInfo:
     anatomy, records, raw_size = Anatomy(), 0, 0
-    source = open_for_one_pass(entry.location, entry.info)
-    with contextlib.closing(source):
-        for block in scan(source, max_record_size, anatomy=anatomy):
-            records, raw_size = records + len(block), raw_size + len(block.data)
-            if progress:
-                progress(len(block.data))
+    for block in ShardStream(entry).blocks(None, progress, anatomy):
+        records, raw_size = records + len(block), raw_size + len(block.data)
     compression_type = _COMPRESSION_TYPES.get(anatomy.codec)
     return ShardInfo(entry.location.url, records, None, raw_size, anatomy.codec, compression_type, False, False, None)

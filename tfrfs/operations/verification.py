@@ -1,6 +1,5 @@
 """Check all of a dataset: every record, every index, and what TensorFlow would make of each file."""
 
-import contextlib
 import itertools
 from collections import deque
 from collections.abc import Iterator
@@ -8,18 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from tfrfs.errors import BadIndexError, CorruptError, IncompatibleError, NotTFRecordError, TFRecordError
+from tfrfs.errors import (
+    BadIndexError,
+    CorruptError,
+    IncompatibleError,
+    NotTFRecordError,
+    TFRecordError,
+    UnfinishedError,
+)
 from tfrfs.format.codecs import Anatomy
-from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
 from tfrfs.format.index import Index, Layout
+from tfrfs.format.scan import Progress, window_on
 from tfrfs.format.tensorflow import gzip_bytes_delivered
-from tfrfs.index.scan import Progress, record_limit, scan, scan_threads, window_on
-from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
+from tfrfs.index.sidecar import IndexOption
+from tfrfs.operations.repair import leftovers
 from tfrfs.parallel import ordered_map
-from tfrfs.read.seeker import Seeker
+from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import Shard, blocks_of
-from tfrfs.read.stream import Stream
-from tfrfs.storage.listing import Entry, Sources, expand
+from tfrfs.read.stream import ShardStream
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
 _MOST_PROBLEMS = 100  # For each shard.
@@ -29,24 +34,33 @@ def verify(
     src: Sources,
     *,
     index: IndexOption = True,
-    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    max_record_size: int | None = None,
     progress: Progress = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> list[TFRecordError]:
-    """Read every byte of every shard and index, in parallel, and return the problems: none if all is sound.
+    """Read every byte of every shard and index, in parallel, and return the problems: none if all is well.
 
-    Each is a `CorruptError`, a `BadIndexError` or an `IncompatibleError`. A shard is given up after 100 of them. A
-    missing index is not a problem.
+    Each is a `TFRecordError`: damage, a bad index, something that TensorFlow would misread, a missing shard, an
+    unfinished change or its leftovers. A shard is given up after 100 of them. A missing index is not a problem.
     """
     resolver = Resolver(storage_options, filesystem)
-    entries, limit = expand(src, resolver), record_limit(max_record_size)
-    jobs = zip(entries, sidecars_for(entries, index, resolver), strict=True)
-    found = ordered_map(lambda job: _verify_shard(*job, limit, progress), jobs, scan_threads(entries))
-    return list(itertools.chain.from_iterable(found))
+    return problems_of(Listing(src, resolver, index, max_record_size, to_change=True, lenient=True), progress)
 
 
-def _verify_shard(entry: Entry, sidecar: Sidecar | None, limit: int, progress: Progress) -> list[TFRecordError]:
+def problems_of(listing: Listing, progress: Progress) -> list[TFRecordError]:
+    problems = [problem for problem in listing.problems if isinstance(problem, TFRecordError)]
+    if any(isinstance(problem, UnfinishedError) for problem in problems):  # No shard need be what it will be.
+        return problems
+    left = list(leftovers(listing))
+    for problem in listing.problems:
+        if problem not in problems and not (left and isinstance(problem, FileNotFoundError)):
+            raise problem
+    found = ordered_map(lambda entry: _verify_shard(entry, progress), listing.entries, listing.scan_threads())
+    return [*problems, *itertools.chain.from_iterable(found), *left]
+
+
+def _verify_shard(entry: Entry, progress: Progress) -> list[TFRecordError]:
     problems: list[TFRecordError] = []
 
     def note(error: CorruptError) -> None:
@@ -56,54 +70,46 @@ def _verify_shard(entry: Entry, sidecar: Sidecar | None, limit: int, progress: P
 
     anatomy, raw_size = Anatomy(), 0
     entry = entry._replace(info=entry.info or entry.location.store.stat(entry.location))
-    stream = Stream.open(entry, sidecar)
-    with contextlib.closing(stream.source) as source:
-        guide = stream.guide()
-        agrees = guide is not None
+    stream = ShardStream(entry)
+    guide = stream.guide
+    agrees = guide is not None
+    try:
+        for block in stream.blocks(note, progress, anatomy):
+            if guide and agrees:
+                numbers = slice(block.first, block.first + len(block))
+                agrees = np.array_equal(guide.offsets[1:][numbers], block.offsets[1:] + raw_size)
+                agrees &= guide.record_crcs is None or np.array_equal(guide.record_crcs[numbers], block.crcs)
+            raw_size += len(block.data)
+    except CorruptError as error:
+        problems.append(error)
+    if problems:  # An index cannot be judged against damaged data.
+        return problems
+    if not entry.is_stream():
         try:
-            for block in scan(source, limit, note, index=guide, known_cut=stream.cut, anatomy=anatomy):
-                if guide and agrees:
-                    listed = guide.offsets[block.first : block.first + len(block) + 1]
-                    agrees = np.array_equal(listed, block.offsets + raw_size)
-                raw_size += len(block.data)
-                if progress:
-                    progress(len(block.data))
-        except CorruptError as error:
+            _check_index(Shard(entry), anatomy, bool(guide and agrees and guide.summary.raw_size == raw_size))
+        except (BadIndexError, CorruptError) as error:
             problems.append(error)
-        if problems:  # An index cannot be judged against damaged data.
-            return problems
-        if sidecar and not entry.is_stream():
-            try:
-                _check_index(
-                    entry, sidecar, limit, anatomy, bool(guide and agrees and guide.summary.raw_size == raw_size)
-                )
-            except (BadIndexError, CorruptError) as error:
-                problems.append(error)
-        reasons = _tensorflow_troubles(entry, anatomy, raw_size)
-        return problems + [IncompatibleError(source.location.url, reason) for reason in reasons]
+    return problems + [
+        IncompatibleError(entry.location.url, each) for each in _tensorflow_troubles(entry, anatomy, raw_size)
+    ]
 
 
-def _check_index(entry: Entry, sidecar: Sidecar, limit: int, anatomy: Anatomy, lengths_agree: bool) -> None:
-    shard = Shard.open(entry, sidecar, limit)
-    if shard.found is None:
+def _check_index(shard: Shard, anatomy: Anatomy, records_agree: bool) -> None:
+    if not shard.stored:
         return
-    seeker = shard.load(for_seeking=False)
-    if not lengths_agree or shard.summary.codec != anatomy.codec:
-        raise sidecar.error(entry.location, "lists other records than the shard holds")
-    if seeker.layout is Layout.RESTARTS:
-        _read_through(seeker)
-    elif seeker.index.summary.chunks and not _chunks_agree(seeker.index, anatomy):
-        raise sidecar.error(entry.location, "lists other chunks than the shard holds")
+    seeker, summary = shard.load(for_seeking=False), shard.summary
+    if not records_agree or summary.codec != anatomy.codec:
+        raise shard.stored.sidecar.error("lists other records than the shard holds")
+    if summary.chunks and not summary.layout.has_own_chunks:  # Only reading from them tests restart points.
+        deque(blocks_of([(seeker, 0, summary.records)], seeker.remote), maxlen=0)
+    elif summary.chunks and not _chunks_agree(seeker.index, anatomy):
+        raise shard.stored.sidecar.error("lists other chunks than the shard holds")
 
 
 def _chunks_agree(index: Index, anatomy: Anatomy) -> bool:
     starts, _, _, raw_sizes, crcs = anatomy.columns()
     listed = index.chunk_starts[:-1], np.diff(index.chunk_offsets), index.chunk_crcs
     return index.summary.layout is anatomy.layout and all(map(np.array_equal, listed, (starts, raw_sizes, crcs)))
-
-
-def _read_through(seeker: Seeker) -> None:
-    deque(blocks_of([(seeker, 0, seeker.index.summary.records)], seeker.remote), maxlen=0)
 
 
 def _tensorflow_troubles(entry: Entry, anatomy: Anatomy, raw_size: int) -> Iterator[str]:

@@ -1,8 +1,7 @@
-"""Bytes of a shard's uncompressed stream by offset, in each way that a shard can be laid out."""
+"""Bytes of a shard's uncompressed stream by offset: one class for each layout."""
 
-import contextlib
+import abc
 import itertools
-import mmap
 import os
 import threading
 from bisect import bisect_right
@@ -12,13 +11,13 @@ from operator import itemgetter
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
-from tfrfs.format import chunks, members
+from tfrfs.format import deflating, members
 from tfrfs.format.codecs import Decompression
-from tfrfs.format.frames import OVERHEAD, Buffer, Offsets, count_sound, find_frames, offsets_of
-from tfrfs.format.index import Index, Layout
+from tfrfs.format.frames import OVERHEAD, Buffer, Offsets, count_sound, find_frames
+from tfrfs.format.index import Index, Layout, seal
+from tfrfs.format.scan import window_on
 from tfrfs.format.window import PieceWindow, Window
 from tfrfs.index.building import LONGEST_RESTART_SPAN
-from tfrfs.index.scan import window_on
 from tfrfs.storage.base import Source
 
 HELD_WHOLE = 8 << 20  # A sequential shard up to this size stays inflated, so that any order of reads is quick.
@@ -34,10 +33,12 @@ class Mismatch(Exception):
 class PlainAccess:
     """Also the interface of the others. Ranges are ascending and do not overlap."""
 
+    held = 0  # The most memory that it keeps between reads.
+    is_parallel = False  # Whether threads share out its work with gain.
+
     def __init__(self, source: Source, index: Index, max_record_size: int) -> None:
         self.source, self.index = source, index
         self._max_record_size = max_record_size
-        self._remote = source.location.store.concurrency > 1
 
     def read(self, start: int, stop: int) -> Buffer:
         return self.source.read(start, stop)
@@ -46,21 +47,19 @@ class PlainAccess:
         """The bytes of the file that each range needs."""
         return starts, stops
 
-    @contextlib.contextmanager
-    def gather(self, starts: Offsets, stops: Offsets) -> Iterator[tuple[bytes | mmap.mmap, Offsets]]:
-        """A buffer that holds all the ranges, and where each starts in it. A remote store gets one request."""
-        with self.source.mapped() as mapped:
-            if mapped is not None:
-                yield mapped, starts
-            elif self._remote:
-                yield self.source.read(starts.item(0), stops.item(-1)), starts - starts[0]
-            else:
-                yield b"".join(map(self.read, starts.tolist(), stops.tolist())), offsets_of(stops - starts)[:-1]
+    def gather(self, starts: Offsets, stops: Offsets) -> bytearray:
+        """All the ranges, back to back. A remote store gets one request."""
+        return self.source.gather(starts, stops)
 
 
-class ChunkAccess(PlainAccess):
+class _ChunkAccess(PlainAccess, abc.ABC):
+    """No byte of a chunk is inflated before the chunk has passed its checksum."""
+
+    is_parallel = True
+
     def __init__(self, source: Source, index: Index, max_record_size: int) -> None:
         super().__init__(source, index, max_record_size)
+        self.held = min(HELD_WHOLE, index.summary.raw_size // max(1, index.summary.chunks))
         self._offsets = index.chunk_offsets.data  # Indexing a memoryview is twice as fast as indexing an array.
         self._last: tuple[int, int, Buffer] = (-1, 0, b"")
 
@@ -83,9 +82,12 @@ class ChunkAccess(PlainAccess):
         offsets, positions = self.index.chunk_offsets, self.index.chunk_starts
         return positions[offsets.searchsorted(starts, "right") - 1], positions[offsets.searchsorted(stops)]
 
-    @contextlib.contextmanager
-    def gather(self, starts: Offsets, stops: Offsets) -> Iterator[tuple[bytes | mmap.mmap, Offsets]]:
-        yield b"".join(self._pieces(starts.tolist(), stops.tolist(), self._remote)), offsets_of(stops - starts)[:-1]
+    def gather(self, starts: Offsets, stops: Offsets) -> bytearray:
+        return bytearray().join(self._pieces(starts.tolist(), stops.tolist(), self.source.location.store.is_remote))
+
+    @abc.abstractmethod
+    def _unpack(self, chunk: int, packed: Buffer, size: int) -> Buffer:
+        """The first `size` bytes of a chunk, or fewer if it is short."""
 
     def _pieces(self, starts: list[int], stops: list[int], one_read: bool) -> Iterator[Buffer]:
         offsets, cuts = self._offsets, []
@@ -109,8 +111,8 @@ class ChunkAccess(PlainAccess):
         if size > self._max_record_size + OVERHEAD + LONGEST_RESTART_SPAN:
             raise Mismatch(offset, f"claims a chunk of {size:,} bytes, which max_record_size does not allow", True)
         try:
-            raw = chunks.unpack(self.index, chunk, packed, size)
-        except (*chunks.INFLATE_ERRORS, ValueError):
+            raw = self._unpack(chunk, packed, size)
+        except (*deflating.ERRORS, ValueError):
             raw = b""
         if len(raw) != size:
             raise Mismatch(offset, "gives a chunk that does not inflate to its stated size", stale=True)
@@ -125,23 +127,48 @@ class ChunkAccess(PlainAccess):
         raise Mismatch(offset, f"the compressed chunk at bytes {start:,} to {stop:,} of the file fails its checksum")
 
     def _looks_replaced(self, chunk: int, packed: Buffer) -> bool:
-        """Whether the bytes are other sound data, rather than this chunk with damage."""
-        if self.index.summary.layout is Layout.MEMBERS:
-            member = members.parse_member(packed)
-            if member.size != len(packed) if member else packed[:2] != b"\x1f\x8b":
-                return True
+        """Whether the bytes are other valid data, rather than this chunk with damage."""
         size = min(self._offsets[chunk + 1] - self._offsets[chunk], LONGEST_RESTART_SPAN)
         try:
-            raw = np.frombuffer(bytearray(chunks.unpack(self.index, chunk, packed, size)), np.uint8)
-        except (*chunks.INFLATE_ERRORS, ValueError):
+            raw = np.frombuffer(bytearray(self._unpack(chunk, packed, size)), np.uint8)
+        except (*deflating.ERRORS, ValueError):
             return False
         offsets = find_frames(raw)
         return offsets.item(count_sound(raw, offsets)) == size
 
 
-class SequentialAccess(ChunkAccess):
+class FlushedAccess(_ChunkAccess):
+    def _unpack(self, chunk: int, packed: Buffer, size: int) -> Buffer:
+        return deflating.inflate_prefix(packed, size, self._offsets[chunk + 1] - self._offsets[chunk])
+
+
+class MemberAccess(FlushedAccess):
+    def _unpack(self, chunk: int, packed: Buffer, size: int) -> Buffer:
+        if size == members.stated_raw_size(packed):
+            return deflating.inflate_member(packed, size)
+        is_whole = len(packed) > members.MEMBER_HEADER
+        return super()._unpack(chunk, packed[members.deflate_start(packed) :] if is_whole else b"", size)
+
+    def _looks_replaced(self, chunk: int, packed: Buffer) -> bool:
+        member = members.parse_member(packed)
+        is_another = member.size != len(packed) if member else packed[:2] != b"\x1f\x8b"
+        return is_another or super()._looks_replaced(chunk, packed)
+
+
+class RestartAccess(_ChunkAccess):
+    def _unpack(self, chunk: int, packed: Buffer, size: int) -> Buffer:
+        index, window = self.index, None
+        if chunk:
+            saved = index.windows[index.window_offsets[chunk] : index.window_offsets[chunk + 1]]
+            saved = seal(saved, packed) if index.summary.is_sealed else saved
+            window = deflating.inflater("raw").decompress(saved, deflating.WINDOW)
+        return deflating.inflate_from(str(index.summary.codec), packed, index.restart_bits[chunk], window, size)
+
+
+class SequentialAccess(PlainAccess):
     """Decompresses forward, and starts again to go back."""
 
+    held = 96 << 20  # A codec's state, threads and inflated data. It lets a reader keep 16 of these.
     _window: Window | None
 
     def __init__(self, source: Source, index: Index, max_record_size: int) -> None:
@@ -149,36 +176,40 @@ class SequentialAccess(ChunkAccess):
         self._reset()
 
     def read(self, start: int, stop: int) -> Buffer:
-        return next(self._pieces([start], [stop], one_read=True))
+        return self.gather(np.array([start]), np.array([stop]))
 
     def file_ranges(self, starts: Offsets, stops: Offsets) -> tuple[Offsets, Offsets]:
         return np.zeros_like(starts), np.zeros_like(stops)
 
-    def _pieces(self, starts: list[int], stops: list[int], one_read: bool) -> Iterator[Buffer]:
+    def gather(self, starts: Offsets, stops: Offsets) -> bytearray:
         if self._pid != os.getpid():
             self._reset()
-        pieces = []
+        gathered, summary = bytearray(), self.index.summary
         with self._lock:
             window, self._window = self._window, None  # After an error it could stand anywhere.
             if window is None or window.position > starts[0]:
-                window = PieceWindow(Decompression(window_on(self.source), str(self.index.summary.codec)).events())
-                if self.index.summary.raw_size <= HELD_WHOLE:
-                    window.need(self.index.summary.raw_size)
-            for start, stop in zip(starts, stops, strict=True):
-                if self.index.summary.raw_size > HELD_WHOLE:
+                window = PieceWindow(Decompression(window_on(self.source), str(summary.codec)).events())
+                if summary.raw_size <= HELD_WHOLE:
+                    window.need(summary.raw_size)
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                if summary.raw_size > HELD_WHOLE:
                     window.skip(start - window.position)
                 if not window.need(stop - window.position):
                     fault = window.fault
                     raise Mismatch(start, fault.reason if fault else "lists more than the shard holds", not fault)
-                pieces.append(bytes(window.data[start - window.position : stop - window.position]))
+                gathered += window.data[start - window.position : stop - window.position]
             self._window = window
-        return iter(pieces)
+        return gathered
 
     def _reset(self) -> None:
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._window = None
 
 
-def access_for(source: Source, index: Index, max_record_size: int) -> PlainAccess:
-    kinds = {Layout.PLAIN: PlainAccess, Layout.SEQUENTIAL: SequentialAccess}
-    return kinds.get(index.summary.layout, ChunkAccess)(source, index, max_record_size)
+ACCESS: dict[Layout, type[PlainAccess]] = {
+    Layout.PLAIN: PlainAccess,
+    Layout.MEMBERS: MemberAccess,
+    Layout.FLUSHED: FlushedAccess,
+    Layout.RESTARTS: RestartAccess,
+    Layout.SEQUENTIAL: SequentialAccess,
+}

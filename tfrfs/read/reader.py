@@ -9,16 +9,14 @@ from typing import Any, NamedTuple, Self, SupportsIndex, overload
 
 import numpy as np
 
-from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, Block, Offsets
-from tfrfs.format.index import Layout
-from tfrfs.index.scan import record_limit
-from tfrfs.index.sidecar import IndexOption, sidecars_for
+from tfrfs.format.frames import Block, Offsets
+from tfrfs.index.sidecar import IndexOption
 from tfrfs.parallel import ordered_map, usable_cores
+from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.mapped import Mapped
 from tfrfs.read.seeker import Seeker
-from tfrfs.read.shard import Shards
+from tfrfs.read.shard import ShardSequence
 from tfrfs.read.stream import Records
-from tfrfs.storage.listing import Sources, expand
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
 _STRIDED_BATCH = 256
@@ -31,7 +29,8 @@ class Extent(NamedTuple):
     frame_size: int
     chunk_size: int  # 0 if the shard is plain or forward only.
     forward_only: bool
-    concurrency: int  # Above 1, the shard is remote.
+    is_remote: bool
+    concurrency: int
 
 
 class Reader(Sequence[bytes]):
@@ -47,13 +46,11 @@ class Reader(Sequence[bytes]):
         src: Sources,
         *,
         index: IndexOption = True,
-        max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+        max_record_size: int | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
-        resolver = Resolver(storage_options, filesystem)
-        entries = expand(src, resolver)
-        self._shards = Shards(entries, sidecars_for(entries, index, resolver), record_limit(max_record_size))
+        self._shards = ShardSequence(Listing(src, Resolver(storage_options, filesystem), index, max_record_size))
         self._positions = range(self._shards.ends[-1])
         self._is_view = False
 
@@ -87,8 +84,8 @@ class Reader(Sequence[bytes]):
             return []
         wanted, places = np.unique(numbers * self._positions.step + self._positions.start, return_inverse=True)
         shards, jobs = self._shards, self._plan(wanted)
-        inflating = any(seeker.layout is not Layout.PLAIN for seeker, _ in jobs) and len(wanted) >= 4 * len(jobs)
-        threads = shards.concurrency if shards.concurrency > 1 else usable_cores() if inflating else 1
+        inflating = any(seeker.index.summary.codec for seeker, _ in jobs) and len(wanted) >= 4 * len(jobs)
+        threads = shards.concurrency if shards.is_remote else usable_cores() if inflating else 1
         records = list(itertools.chain.from_iterable(ordered_map(lambda job: job[0].take(job[1]), jobs, threads)))
         return [records[place] for place in places.tolist()]
 
@@ -127,10 +124,7 @@ class Reader(Sequence[bytes]):
     @property
     def fingerprint(self) -> str:
         """A digest of which records these are. It survives a copy of the files, and changes when they do."""
-        digest = hashlib.blake2b(repr(self._positions).encode(), digest_size=16)
-        for shard in self._shards.all:
-            digest.update(b"%d %b" % (shard.summary.records, shard.summary.fingerprint.encode()))
-        return digest.hexdigest()
+        return fingerprint_of(self, with_content=True)
 
     @property
     def extents(self) -> list[Extent]:
@@ -139,11 +133,14 @@ class Reader(Sequence[bytes]):
         ascending = self._positions[::direction]
         for shard, end in zip(self._shards.all, self._shards.ends, strict=True):
             if records := bisect_left(ascending, end) - bisect_left(ascending, shard.first):
-                found, concurrency = shard.summary, shard.source.location.store.concurrency
+                found, store = shard.summary, shard.source.location.store
                 # A scanned shard gains its restart points only once someone seeks in it.
-                forward = found.layout is Layout.SEQUENTIAL or (shard.scanned and found.layout is Layout.RESTARTS)
+                forward = found.layout.is_forward_only or bool(
+                    found.chunks and not (shard.stored or found.layout.has_own_chunks)
+                )
                 chunk_size = found.raw_size // found.chunks if found.chunks and not forward else 0
-                extents.append(Extent(records, found.raw_size // found.records, chunk_size, forward, concurrency))
+                sizes = found.raw_size // found.records, chunk_size
+                extents.append(Extent(records, *sizes, forward, store.is_remote, store.concurrency))
         return extents[::direction]
 
     def close(self) -> None:
@@ -175,6 +172,16 @@ class Reader(Sequence[bytes]):
         unloaded = sum(shard.seeker is None for shard, _ in groups)
         seekers = ordered_map(shards.seeker, (shard for shard, _ in groups), min(shards.concurrency, unloaded))
         return [(seeker, job) for seeker, group in zip(seekers, groups, strict=True) for job in seeker.plan(group[1])]
+
+
+def fingerprint_of(reader: Reader, with_content: bool) -> str:
+    """Without the checksums of the content, it is the fingerprint that version 1 indexes give, and 0.1.0 saved."""
+    digest = hashlib.blake2b(repr(reader._positions).encode(), digest_size=16)
+    for summary in (shard.summary for shard in reader._shards.all):
+        digest.update(b"%d %b" % (summary.records, summary.fingerprint.encode()))
+        if with_content and summary.content is not None:
+            digest.update(b"%d " % summary.content)
+    return digest.hexdigest()
 
 
 def positions_in(indices: Iterable[SupportsIndex], count: int) -> Offsets:

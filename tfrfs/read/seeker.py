@@ -1,34 +1,52 @@
 """Checked records by number from one shard whose index is loaded."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from tfrfs.errors import BadIndexError, CorruptError, TFRecordError
 from tfrfs.format.detect import repaired_length
-from tfrfs.format.frames import BLOCK_SIZE, OVERHEAD, Block, Offsets, count_sound, payload_of, pick, stated_length
-from tfrfs.format.index import Index, Layout
+from tfrfs.format.frames import (
+    BLOCK_SIZE,
+    OVERHEAD,
+    Block,
+    Buffer,
+    Offsets,
+    count_sound,
+    offsets_of,
+    payload_of,
+    stated_length,
+)
+from tfrfs.format.index import Index
 from tfrfs.format.parser import bad_frame, too_large
+from tfrfs.format.scan import record_limit
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import usable_cores
-from tfrfs.read.frame_access import Mismatch, access_for
+from tfrfs.read.frame_access import ACCESS, Mismatch
+from tfrfs.read.partitions import Partition
 from tfrfs.storage.base import Source
 
 _NEAR = 128 << 10  # Fetching a gap of this size costs less than another request.
 _LARGEST_REQUEST = 4 << 20
+_LARGE = 16 << 10  # Records of this size gain nothing from being gathered, which copies them twice.
 _FEW = 12  # Up to this many, single reads beat NumPy's cost per call.
 
 
 class Seeker:
-    def __init__(self, source: Source, index: Index, sidecar: Sidecar | None, max_record_size: int) -> None:
+    """A record comes out only if it passes its own checksums and is the one that the index was made for."""
+
+    def __init__(self, source: Source, index: Index, sidecar: Sidecar | None, max_record_size: int | None) -> None:
         self.source, self.index = source, index
-        self.layout = index.summary.layout
-        self.remote = source.location.store.concurrency > 1
-        self._sidecar, self._max_record_size = sidecar, max_record_size
-        self._largest_frame = max_record_size + OVERHEAD
-        self._access = access_for(source, index, max_record_size)
+        self.layout, codec = index.summary.layout, index.summary.codec
+        self.remote = source.location.store.is_remote
+        self.partition: Partition = {}
+        self._sidecar, self._max_record_size = sidecar, record_limit(max_record_size, source, codec)
+        self._largest_frame = self._max_record_size + OVERHEAD
+        self._access = ACCESS[self.layout](source, index, self._max_record_size)
+        self.weight, self.is_parallel = index.nbytes + self._access.held, self._access.is_parallel
         self._offsets = index.offsets.data
-        self._read = source.read if self.layout is Layout.PLAIN else lambda *span: bytes(self._access.read(*span))
+        self._crcs = None if index.record_crcs is None else index.record_crcs.data
+        self._read = (lambda *span: bytes(self._access.read(*span))) if codec else source.read
 
     def fresh(self, source: Source | None = None) -> "Seeker":
         """Another seeker on the same index, with a reading position of its own."""
@@ -42,7 +60,7 @@ class Seeker:
             frame = self._read(start, stop)
         except Mismatch as mismatch:
             raise self._explain(mismatch) from None
-        payload = payload_of(frame)
+        payload = payload_of(frame, self._crcs[number] if self._crcs else None)
         if payload is None:
             raise self._unsound(number, frame)
         return payload
@@ -52,26 +70,16 @@ class Seeker:
         if self.remote:
             offsets = self.index.offsets
             return np.split(numbers, merge_ranges(*self._access.file_ranges(offsets[numbers], offsets[numbers + 1])))
-        if self.layout in (Layout.PLAIN, Layout.SEQUENTIAL) or len(numbers) < 4 * _FEW:
+        if not self.is_parallel or len(numbers) < 4 * _FEW:
             return [numbers]
         return np.array_split(numbers, min(usable_cores(), len(numbers) // (2 * _FEW)))
 
-    def take(self, numbers: Offsets) -> list[bytes]:
-        if len(numbers) <= (1 if self.remote else _FEW):
-            return [self.record(number) for number in numbers.tolist()]
+    def take(self, numbers: Offsets) -> Sequence[bytes]:
         starts, stops = self.index.offsets[numbers], self.index.offsets[numbers + 1]
-        sizes = stops - starts
-        if sizes.max() > self._largest_frame:
-            raise self._oversized(numbers.item(sizes.argmax()))
-        try:
-            with self._access.gather(starts, stops) as (data, places):
-                payloads, bad = pick(data, places, places + sizes)
-                frame = b"" if bad is None else data[places[bad] : places[bad] + sizes[bad]]
-        except Mismatch as mismatch:
-            raise self._explain(mismatch) from None
-        if bad is not None:
-            raise self._unsound(numbers.item(bad), frame)
-        return payloads
+        offsets, is_local_plain = offsets_of(stops - starts), not (self.remote or self.index.summary.codec)
+        if len(numbers) <= (1 if self.remote else _FEW) or (is_local_plain and offsets[-1] > _LARGE * len(numbers)):
+            return [self.record(number) for number in numbers.tolist()]
+        return self._checked(numbers, offsets, lambda: self._access.gather(starts, stops)).records()
 
     def spans(self, start: int, stop: int, size: int | None = None) -> Iterator[tuple[int, int]]:
         """Cut a run of records into runs of about `size` uncompressed bytes, at the ends of chunks."""
@@ -87,17 +95,27 @@ class Seeker:
 
     def block(self, start: int, stop: int) -> Block:
         offsets = self.index.offsets[start : stop + 1] - self._offsets[start]
+        return self._checked(
+            range(start, stop), offsets, lambda: self._access.read(self._offsets[start], self._offsets[stop])
+        )
+
+    def _checked(self, numbers: Offsets | range, offsets: Offsets, fetch: Callable[[], Buffer]) -> Block:
+        """These records, once `fetch` has put their frames at `offsets`."""
         if offsets[-1] > self._largest_frame and (sizes := np.diff(offsets)).max() > self._largest_frame:
-            raise self._oversized(start + int((sizes > self._largest_frame).argmax()))
+            raise self._oversized(int(numbers[int((sizes > self._largest_frame).argmax())]))
         try:
-            frames = self._access.read(self._offsets[start], self._offsets[stop])
+            frames = fetch()
         except Mismatch as mismatch:
             raise self._explain(mismatch) from None
         data = np.frombuffer(frames if isinstance(frames, bytearray) else bytearray(frames), np.uint8)
+        block = Block(data, offsets, self.source.location.url, int(numbers[0]), self.partition)
         sound = count_sound(data, offsets)
-        if sound < stop - start:
-            raise self._unsound(start + sound, data[offsets[sound] : offsets[sound + 1]].tobytes())
-        return Block(data, offsets, self.source.location.url, start)
+        if (listed := self.index.record_crcs) is not None:
+            wrong = block.crcs != listed[slice(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers]
+            sound = min(sound, int(wrong.argmax())) if wrong.any() else sound
+        if sound < len(numbers):
+            raise self._unsound(int(numbers[sound]), data[offsets[sound] : offsets[sound + 1]].tobytes())
+        return block
 
     def _oversized(self, number: int) -> TFRecordError:
         length = self._offsets[number + 1] - self._offsets[number] - OVERHEAD
@@ -106,6 +124,10 @@ class Seeker:
     def _unsound(self, number: int, frame: bytes) -> TFRecordError:
         view, expected = memoryview(frame), len(frame) - OVERHEAD
         length = stated_length(view)
+        if payload_of(frame) is not None:
+            return self._explain(
+                Mismatch(self._offsets[number], "was made for another record, so the shard has changed", True)
+            )
         is_damage = expected in (length, repaired_length(view)) or (length is None and not frame[:12].strip(b"\0"))
         if is_damage:
             return self._explain(Mismatch(self._offsets[number], bad_frame(view)))
@@ -120,7 +142,7 @@ class Seeker:
         if not mismatch.stale:
             return CorruptError(location.url, number, self._offsets[number], mismatch.reason)
         if self._sidecar:
-            return self._sidecar.error(location, mismatch.reason, number, self._offsets[number])
+            return self._sidecar.error(mismatch.reason, number, self._offsets[number])
         reason = f"the index made on opening it {mismatch.reason}; open it again"
         return BadIndexError(location.url, reason, number, self._offsets[number])
 

@@ -1,144 +1,156 @@
-"""Shards opened for random access: each one pinned to a version, with an index that is known to be its own."""
+"""Shards opened for random access: each one at a single version, with an index that is known to be its own."""
 
 import contextlib
 import io
 import itertools
+import warnings
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 from tfrfs.errors import BadIndexError, ConflictError, CorruptError
 from tfrfs.format.frames import Block
-from tfrfs.format.index import SUMMARY_SIZE, Index, Layout, Summary
+from tfrfs.format.index import Index, Summary
+from tfrfs.format.scan import Progress
 from tfrfs.index.building import index_by_scan, with_restart_points
-from tfrfs.index.scan import Progress, scan_threads
-from tfrfs.index.sidecar import Sidecar, fingerprint_of, truncation
+from tfrfs.index.sidecar import StoredIndex
 from tfrfs.parallel import ordered_map, usable_cores
-from tfrfs.read.frame_access import HELD_WHOLE
+from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.seeker import Seeker
 from tfrfs.storage import retry
-from tfrfs.storage.base import Source
-from tfrfs.storage.listing import Entry
+from tfrfs.storage.base import EDGE, FileInfo, Source
 
-_LOADED_BYTES = 1 << 30  # Indexes of about 130 million records.
-_LOADED_SEQUENTIAL = 16  # Each may hold a codec's state, threads and inflated data.
-_ATTEMPTS = 10
+LISTINGS = 10  # How often to list again when a shard changes before it can be opened.
+
+_LOADED_BYTES = 3 << 29  # Indexes of about 130 million records.
 _SPANS_AHEAD = 8
+_STALE = "was made for other content: the shard has changed, or is damaged"
 
 
-@dataclass(eq=False)
+def open_source(entry: Entry, info: FileInfo | None = None) -> Source:
+    """Open the listed version, or raise ConflictError."""
+    location, listed = entry.location, entry.info
+    try:
+        if listed and listed.size is not None and listed.size <= EDGE * location.store.is_remote:
+            # So small a file needs no read, which is what would show that it has changed.
+            info = location.store.stat(location)
+            if info.version != listed.version:
+                raise FileNotFoundError
+        return location.open(info or listed)
+    except FileNotFoundError:
+        if listed is None:
+            raise
+        raise ConflictError(location.url, "the file was replaced or deleted after it was listed") from None
+
+
+def cannot_seek(entry: Entry) -> OSError:
+    return io.UnsupportedOperation(f"{entry.location.url} cannot seek: stream it with tfrfs.read")
+
+
 class Shard:
-    """`stored` is the encoded index, if it came whole with its header or from a scan."""
+    """One version of a file. `summary` describes that version: it comes from an index that fits, or from a scan."""
 
-    source: Source
-    sidecar: Sidecar | None
-    max_record_size: int
-    found: Summary | None = None
-    stored: bytes | None = None
-    scanned: bool = False
-    first: int = 0
-    seeker: Seeker | None = None
+    summary: Summary
+
+    def __init__(self, entry: Entry) -> None:
+        """Reads three small ranges at most. If there is no `stored` index, `scan` must follow."""
+        if entry.is_stream():
+            raise cannot_seek(entry)
+        self.entry, self.url, self.source = entry, entry.location.url, open_source(entry)
+        self.first = 0
+        self.seeker: Seeker | None = None
+        self._scanned: bytes | None = None
+        self.stored = self._matching_index()
+        if self.stored:
+            self.summary = self.stored.summary
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"seeker": None}
 
-    @classmethod
-    def open(cls, entry: Entry, sidecar: Sidecar | None, max_record_size: int) -> "Shard":
-        """Pin the shard and match its index, if it has one. Reads three small ranges at most."""
-        location = entry.location
-        info = entry.info or location.store.stat(location)
-        for attempt in range(_ATTEMPTS):
-            if info.size is None:
-                raise io.UnsupportedOperation(f"{location.url} cannot seek: stream it with tfrfs.read")
-            try:
-                shard = cls(location.open(info), sidecar, max_record_size)
-                shard._match_index()
-                break
-            except (BadIndexError, ConflictError, CorruptError, FileNotFoundError) as error:
-                # A writer may have published between our look at the shard and our look at its index. Where there
-                # are no locks, a slow writer's index may also stand for a moment beside a later writer's shard.
-                before, info = info, location.store.stat(location)
-                if attempt == _ATTEMPTS - 1:
-                    raise
-                if info.version == before.version and isinstance(error, BadIndexError | CorruptError):
-                    if location.store.concurrency == 1 or attempt >= 3:
-                        raise
-                    retry.sleep(0.05 * 2**attempt)
-        return shard
-
-    @property
-    def summary(self) -> Summary:
-        assert self.found is not None
-        return self.found
-
-    @property
-    def url(self) -> str:
-        return self.source.location.url
-
     def scan(self, progress: Progress = None) -> None:
-        self._store(index_by_scan(self.source, self.max_record_size, progress))
-        self.scanned = True
+        self._keep(index_by_scan(self.source, self.entry.max_record_size, progress))
+
+    def confirm_index(self, progress: Progress = None) -> bool:
+        """Read the shard through if the index's label does not vouch for it. Return whether all was valid."""
+        if not (stored := self.stored) or stored.is_current(self.source):
+            return True
+        try:
+            found = Index.decode(index_by_scan(self.source, self.entry.max_record_size, progress))
+        except CorruptError:  # Damage leaves the numbering as it was, and shows when that record is read.
+            return False
+        if not stored.load().describes_same(found):
+            raise stored.sidecar.error(_STALE)
+        return True
 
     def load(self, for_seeking: bool = True) -> Seeker:
         """A seeker. Finding restart points is slow, so that waits until someone is going to seek."""
         if self.seeker:
             return self.seeker
-        data = self.stored or self._fetch_index()
-        if self.scanned and for_seeking:
-            data = self._store(with_restart_points(self.source, data))
-        sidecar = None if self.scanned else self.sidecar
-        index = sidecar.decode(self.source.location, data) if sidecar else Index.decode(data)
-        return Seeker(self.source, index, sidecar, self.max_record_size)
+        if self.stored and (index := self._load_stored(self.stored)):
+            return Seeker(self.source, index, self.stored.sidecar, self.entry.max_record_size)
+        assert self._scanned is not None
+        if for_seeking:
+            self._keep(with_restart_points(self.source, self._scanned))
+        return Seeker(self.source, Index.decode(self._scanned), None, self.entry.max_record_size)
 
-    def _store(self, data: bytes) -> bytes:
-        self.stored, self.found = data, Summary.decode(data, len(data))
-        return data
+    def _keep(self, index: bytes) -> None:
+        self._scanned, self.summary = index, Summary.decode(index, len(index))
 
-    def _fetch_index(self) -> bytes:
-        assert self.sidecar is not None
+    def _load_stored(self, stored: StoredIndex) -> Index | None:
+        if self._scanned:
+            return None
         with contextlib.suppress(FileNotFoundError, ConflictError):
-            data = self.sidecar.location.get()
-            if data[:SUMMARY_SIZE] == self.summary.encode():
-                return data
+            if (index := stored.load()).summary == stored.summary:
+                return index
         # The index went, or changed, after the shard was opened. If the shard changed too, the scan says so.
-        opened = self.summary
-        self.scan()
-        if self.summary.records != opened.records:
-            self.found, self.stored, self.scanned = opened, None, False
-            raise self.sidecar.error(self.source.location, "gave a wrong number of records")
-        assert self.stored is not None
-        return self.stored
+        scanned = index_by_scan(self.source, self.entry.max_record_size)
+        if Summary.decode(scanned, len(scanned)).records != self.summary.records:
+            raise stored.sidecar.error("gave a wrong number of records")
+        self._scanned = scanned
+        return None
 
-    def _match_index(self) -> None:
-        source, location = self.source, self.source.location
-        if not self.sidecar or not (found := self.sidecar.summary(location)):
-            return
-        self.found, self.stored = found
-        if reason := truncation(self.summary, source):
-            index = self.sidecar.decode(location, self.stored or self.sidecar.location.get())
-            kept = source.size if self.summary.layout is Layout.PLAIN else 0
-            if self.summary.chunks:
-                kept = index.chunk_offsets.item(max(0, int(index.chunk_starts.searchsorted(source.size, "right")) - 1))
-            record = int(index.offsets.searchsorted(kept, "right")) - 1
-            raise CorruptError(location.url, record, index.offsets.item(record), reason)
-        if source.size != self.summary.fingerprint.size or fingerprint_of(source) != self.summary.fingerprint:
-            raise self.sidecar.error(location, "was made for other content: the shard has changed, or is damaged")
+    def _matching_index(self) -> StoredIndex | None:
+        # Where there are no locks, a slow writer's index may stand for a moment beside a later writer's shard.
+        for wait in (0.05, 0.1, 0.2) if not self.source.location.store.has_locks and self.entry.info else ():
+            with contextlib.suppress(BadIndexError, CorruptError, ConflictError):
+                return self._match()
+            self.source.require_current()
+            retry.sleep(wait)
+        try:
+            return self._match()
+        except BadIndexError:
+            self.source.require_current()
+            raise
+
+    def _match(self) -> StoredIndex | None:
+        if not (stored := self.entry.sidecar and self.entry.sidecar.open()):
+            return None
+        if reason := stored.truncation(self.source):
+            index = stored.load()
+            record = index.records_within(self.source.size)
+            raise CorruptError(self.url, record, index.offsets.item(record), reason)
+        if not stored.fits(self.source):
+            raise stored.sidecar.error(_STALE)
+        return stored
 
 
-class Shards:
-    """The shards of a dataset, numbered through. Keeps a bounded amount of their indexes loaded."""
+class ShardSequence:
+    """The shards of one listing, numbered through. Keeps a bounded amount of their indexes loaded."""
 
-    def __init__(
-        self, entries: list[Entry], sidecars: list[Sidecar | None], max_record_size: int, progress: Progress = None
-    ) -> None:
-        self.concurrency = max((entry.location.store.concurrency for entry in entries), default=1)
-        pairs = zip(entries, sidecars, strict=True)
-        self.all = list(ordered_map(lambda pair: Shard.open(*pair, max_record_size), pairs, self.concurrency))
-        unindexed = [shard for shard in self.all if shard.found is None]
-        threads = scan_threads(Entry(shard.source.location, shard.source.info) for shard in unindexed)
-        deque(ordered_map(lambda shard: shard.scan(progress), unindexed, threads), maxlen=0)
+    def __init__(self, listing: Listing, progress: Progress = None, *, skip_streams: bool = False) -> None:
+        self.concurrency = listing.concurrency
+        opened: dict[object, Shard] = {}
+        for attempt in range(LISTINGS):
+            entries = [entry for entry in listing.entries if not (skip_streams and entry.is_stream())]
+            try:
+                self.all = self._open(listing, entries, opened, progress)
+                break
+            except ConflictError:
+                if attempt == LISTINGS - 1:
+                    raise
+            listing.refresh()
+        self.is_remote = any(entry.location.store.is_remote for entry in entries)
         self.ends = list(itertools.accumulate(shard.summary.records for shard in self.all))
         for shard, end in zip(self.all, self.ends, strict=True):
             shard.first = end - shard.summary.records
@@ -158,14 +170,9 @@ class Shards:
         seeker = shard.load(for_seeking)
         if not for_seeking or shard.seeker:
             return seeker
-        weight = seeker.index.nbytes
-        if seeker.layout is Layout.SEQUENTIAL:
-            weight += _LOADED_BYTES // _LOADED_SEQUENTIAL
-        elif seeker.layout is not Layout.PLAIN:  # It keeps the last chunk read.
-            weight += min(HELD_WHOLE, shard.summary.raw_size // max(1, shard.summary.chunks))
         shard.seeker = seeker
-        self._loaded.append((shard, weight))
-        self._weight += weight
+        self._loaded.append((shard, seeker.weight))
+        self._weight += seeker.weight
         with contextlib.suppress(IndexError):
             while self._weight > _LOADED_BYTES and len(self._loaded) > 1:
                 oldest, weight = self._loaded.popleft()
@@ -183,9 +190,11 @@ class Shards:
 
     def blocks(self, start: int, stop: int) -> Generator[Block, None, None]:
         def load(run: tuple[Shard, int, int]) -> tuple[Seeker, int, int]:
-            return self.seeker(run[0], for_seeking=run[1] > 0).fresh(), run[1], run[2]
+            seeker = self.seeker(run[0], for_seeking=run[1] > 0).fresh()
+            seeker.partition = run[0].entry.partition
+            return seeker, run[1], run[2]
 
-        return blocks_of(ordered_map(load, self.runs(start, stop), min(self.concurrency, 4)), self.concurrency > 1)
+        return blocks_of(ordered_map(load, self.runs(start, stop), min(self.concurrency, 4)), self.is_remote)
 
     def close(self) -> None:
         self.closed = True
@@ -194,13 +203,38 @@ class Shards:
             shard.seeker = None
             shard.source.close()
 
+    def _open(
+        self, listing: Listing, entries: list[Entry], ready: dict[object, Shard], progress: Progress
+    ) -> list[Shard]:
+        """`ready` keeps the shards of an earlier try, so that one busy shard does not make all the others wait."""
+        keys = [(place, entry.key) for place, entry in enumerate(entries)]
+        pending = [(key, entry) for key, entry in zip(keys, entries, strict=True) if key not in ready]
+        unsure: list[tuple[object, Shard]] = []
+        for key, shard in ordered_map(lambda job: (job[0], Shard(job[1])), pending, self.concurrency):
+            if shard.stored and shard.stored.is_current(shard.source) is not False:
+                ready[key] = shard
+            else:
+                unsure.append((key, shard))
+
+        def settle(job: tuple[object, Shard]) -> None:
+            key, shard = job
+            if not shard.stored:
+                shard.scan(progress)
+            elif shard.confirm_index(progress):
+                message = f"{shard.url!r} was touched after it was indexed, so opening reads it all: run `tfrfs index`"
+                warnings.warn(message, stacklevel=2)
+            ready[key] = shard
+
+        deque(ordered_map(settle, unsure, listing.scan_threads(shard.entry for _, shard in unsure)), maxlen=0)
+        return [ready[key] for key in keys]
+
 
 def blocks_of(runs: Iterable[tuple[Seeker, int, int]], remote: bool) -> Generator[Block, None, None]:
-    """Runs of records as blocks, fetched and inflated ahead. Sound records before any damage come out first."""
+    """Runs of records as blocks, fetched and inflated ahead. Valid records before any damage come out first."""
 
     def spans() -> Generator[tuple[Seeker, int, int] | Block, None, None]:
         for seeker, start, stop in runs:
-            if seeker.layout is Layout.SEQUENTIAL:  # Only one thread, going forward, reads these well.
+            if seeker.layout.is_forward_only:  # Only one thread reads these well.
                 yield from itertools.starmap(seeker.block, seeker.spans(start, stop))
             else:
                 yield from ((seeker, *span) for span in seeker.spans(start, stop))

@@ -4,83 +4,89 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfrfs.errors import BadIndexError, ConflictError
-from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, Block
-from tfrfs.format.index import SUMMARY_SIZE, Index, Summary
+from tfrfs.format.codecs import Anatomy
+from tfrfs.format.frames import Block
+from tfrfs.format.index import Index
 from tfrfs.format.parser import Hints
-from tfrfs.index.scan import OnCorrupt, record_limit, scan
-from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for, truncation
-from tfrfs.parallel import ordered_map
-from tfrfs.storage.base import Source
-from tfrfs.storage.fileobject import open_for_one_pass
-from tfrfs.storage.listing import Entry, Sources, expand
-from tfrfs.storage.local import LocalStore
+from tfrfs.format.scan import OnCorrupt, Progress, scan
+from tfrfs.index.sidecar import IndexOption, StoredIndex
+from tfrfs.parallel import lazy_property, ordered_map
+from tfrfs.read.listing import Entry, Listing, Sources
+from tfrfs.read.shard import LISTINGS, open_source
+from tfrfs.storage.base import FileInfo
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
 _WORTH_HINTS = 2000
-_SHARDS_AHEAD = 16
+SHARDS_AHEAD = 16
 
 
 def read(
     src: Sources,
     *,
     on_corrupt: OnCorrupt = None,
-    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    max_record_size: int | None = None,
     index: IndexOption = True,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> Iterator[bytes]:
     """Stream the records of `src`: a URL, path, folder, glob, `name@N` spec, list of those, or binary file object.
 
-    Every sound record before any damage is yielded, and then `CorruptError` is raised. With `on_corrupt`, the error is
-    passed to it instead, and reading resumes at the next sound record. An index, if there is one, serves only to
+    Every valid record before any damage is yielded, and then `CorruptError` is raised. With `on_corrupt`, the error is
+    passed to it instead, and reading resumes at the next valid record. An index, if there is one, serves only to
     go faster, to notice truncation and to step over damage exactly.
     """
-    blocks = read_blocks(
-        src,
-        on_corrupt=on_corrupt,
-        max_record_size=max_record_size,
-        index=index,
-        storage_options=storage_options,
-        filesystem=filesystem,
-    )
-    return Records.of(blocks)
+    return Records.of(stream(Listing(src, Resolver(storage_options, filesystem), index, max_record_size), on_corrupt))
 
 
 def read_blocks(
     src: Sources,
     *,
     on_corrupt: OnCorrupt = None,
-    max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+    max_record_size: int | None = None,
     index: IndexOption = True,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> Generator[Block, None, None]:
     """`read`, a block at a time. No block is empty or spans two shards."""
+    return stream(Listing(src, Resolver(storage_options, filesystem), index, max_record_size), on_corrupt)
+
+
+def stream(
+    listing: Listing, on_corrupt: OnCorrupt = None, progress: Progress = None, reframe: bool = False
+) -> Generator[Block, None, None]:
+    """The blocks of one state of the dataset.
+
+    If a shard changes before its turn, the stream goes on in the new state where that begins with all that was read.
+    """
     if on_corrupt is not None and not callable(on_corrupt):
         raise TypeError(f"on_corrupt must be a function of one CorruptError, not {on_corrupt!r}")
-    resolver = Resolver(storage_options, filesystem)
-    entries = expand(src, resolver)
-    return stream_entries(entries, sidecars_for(entries, index, resolver), record_limit(max_record_size), on_corrupt)
 
+    def blocks() -> Generator[Block, None, None]:
+        done, tries, threads = 0, 0, min(SHARDS_AHEAD, listing.concurrency)
+        while True:
+            entries, started = listing.entries, False
+            try:
+                with contextlib.closing(ordered_map(ShardStream, entries[done:], threads, threads)) as shards:
+                    for shard in shards:
+                        for block in shard.blocks(on_corrupt, progress, reframe=reframe):
+                            started = True
+                            yield block
+                        done, tries, started = done + 1, 0, False
+                return
+            except ConflictError:
+                if started or (tries := tries + 1) == LISTINGS:
+                    raise
+                listing.refresh()
+                if [entry.key for entry in listing.entries[:done]] != [entry.key for entry in entries[:done]]:
+                    raise
 
-def stream_entries(
-    entries: list[Entry], sidecars: list[Sidecar | None], max_record_size: int, on_corrupt: OnCorrupt = None
-) -> Generator[Block, None, None]:
-    threads = min(_SHARDS_AHEAD, max(entry.location.store.concurrency for entry in entries))
-    opened = ordered_map(lambda pair: Stream.open(*pair), zip(entries, sidecars, strict=True), threads, threads)
-    with contextlib.closing(opened):
-        for stream in opened:
-            with contextlib.closing(stream.source):
-                index, hints = (stream.guide(), None) if on_corrupt else (None, stream.hints())
-                yield from scan(
-                    stream.source, max_record_size, on_corrupt, index=index, known_cut=stream.cut, hints=hints
-                )
+    return blocks()
 
 
 class Records(itertools.chain[bytes]):
@@ -102,52 +108,68 @@ class Records(itertools.chain[bytes]):
             pass
 
 
-class Stream(NamedTuple):
-    """A shard opened for one pass, with what its index says if it has a readable one."""
+class ShardStream:
+    """A shard opened for one pass. No record depends on its index, so one that is stale or damaged is ignored."""
 
-    source: Source
-    sidecar: Sidecar | None
-    summary: Summary | None
-    cut: str | None
-
-    @classmethod
-    def open(cls, entry: Entry, sidecar: Sidecar | None) -> "Stream":
-        location = entry.location
-        try:
-            # To compare a file object with its index, its size is needed.
-            source = open_for_one_pass(location, entry.info or (location.find() if sidecar else None))
-            source.prefetch()
-        except ConflictError:  # It changed since it was listed, and none of it has been used yet.
-            source = open_for_one_pass(location, None)
-        summary = cut = None
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        # A file object is read on from where it stands. Only to compare it with an index is its size needed.
+        self.source = open_source(entry, None if entry.info or entry.sidecar else FileInfo(None, None))
+        self.source.prefetch()
+        self._stored: StoredIndex | None = None
+        self._truncation: str | None = None
         with contextlib.suppress(BadIndexError, ConflictError):
-            if sidecar and (found := sidecar.summary(location)):
-                summary = found[0]
-                cut = truncation(summary, source)
-        if cut and (now := location.find()) and now.version != source.info.version:
-            summary = cut = None  # The index is that of a later version.
-        return cls(source, sidecar, summary, cut)
+            if stored := entry.sidecar and entry.sidecar.open():
+                self._truncation, self._stored = stored.truncation(self.source), stored
 
-    def hints(self) -> Hints | None:
+    def blocks(
+        self,
+        on_corrupt: OnCorrupt = None,
+        progress: Progress = None,
+        anatomy: Anatomy | None = None,
+        reframe: bool = False,
+    ) -> Generator[Block, None, None]:
+        index, hints = (self.guide, None) if on_corrupt else (None, self._hints())
+        limit, partition = self.entry.max_record_size, self.entry.partition
+        blocks = scan(
+            self.source,
+            limit,
+            on_corrupt,
+            index=index,
+            known_cut=self._truncation,
+            anatomy=anatomy,
+            hints=hints,
+            reframe=reframe,
+        )
+        with contextlib.closing(self.source), contextlib.closing(blocks):
+            for block in blocks:
+                block.partition = partition
+                yield block
+                if progress:
+                    progress(len(block.data))
+
+    @lazy_property
+    def guide(self) -> Index | None:
+        """The index, to step over damage by. Damage may have changed the fingerprint, so the size has to do."""
+        if self._stored and (self._truncation or self._stored.summary.fingerprint.size == self.source.size):
+            with contextlib.suppress(BadIndexError, ConflictError, FileNotFoundError):
+                return self._stored.load()
+        return None
+
+    def _hints(self) -> Hints | None:
         """Record lengths straight from a local index, a block's worth at a time. That saves searching for frames."""
-        summary, sidecar = self.summary, self.sidecar
-        is_local = sidecar and isinstance(sidecar.location.store, LocalStore)
-        if not (summary and sidecar and is_local and summary.records > _WORTH_HINTS):
+        if not self._stored:
             return None
-        index = functools.cache(sidecar.location.open)
+        summary, location = self._stored.summary, self._stored.sidecar.location
+        if summary.records <= _WORTH_HINTS or location.store.is_remote:
+            return None
+        index = functools.cache(location.open)
 
         def lengths(first: int, size: int) -> NDArray[np.unsignedinteger]:
             stop = min(summary.records, first + 16 + size * summary.records * 9 // (8 * summary.raw_size))
             data = b""
             with contextlib.suppress(OSError, ConflictError):  # The stream does as well without.
-                data = index().read(*(SUMMARY_SIZE + summary.width * n for n in (first, stop))) if first < stop else b""
+                data = index().read(*(summary.size + summary.width * n for n in (first, stop))) if first < stop else b""
             return np.frombuffer(data, f"<u{summary.width}")
 
         return lengths
-
-    def guide(self) -> Index | None:
-        """The index, if it fits. Damage may have changed the fingerprint, so the size has to do."""
-        if self.sidecar and self.summary and (self.cut or self.summary.fingerprint.size == self.source.size):
-            with contextlib.suppress(BadIndexError, ConflictError, FileNotFoundError):
-                return self.sidecar.decode(self.source.location, self.sidecar.location.get())
-        return None

@@ -9,11 +9,11 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructType
 
-from tfrfs.spark.dataset import Dataset, Surveyor
+from tfrfs.read.splits import Split
 from tfrfs.spark.inference import Findings
 from tfrfs.spark.options import Options
+from tfrfs.spark.reading import ReadJob, Surveyor
 from tfrfs.spark.session import Session
-from tfrfs.spark.splits import Split
 from tfrfs.storage.resolve import Name, StorageOptions
 
 
@@ -36,7 +36,7 @@ def infer_schema(
     spark: SparkSession, path: Name | Sequence[Name], *, storage_options: StorageOptions = None, **options: Any
 ) -> StructType:
     """The schema that `format("tfrfs")` would infer, found by the executors rather than by the driver alone."""
-    return _dataset(spark, path, storage_options, options).infer_schema(_on_executors(spark))
+    return _read_job(spark, path, storage_options, options).infer_schema(_on_executors(spark))
 
 
 def read(
@@ -48,19 +48,19 @@ def read(
     **options: Any,
 ) -> DataFrame:
     """Read as `format("tfrfs")` does, but through `mapInArrow`, which Spark 3.5 has. Executors infer the schema."""
-    dataset = _dataset(spark, path, storage_options, options)
+    job = _read_job(spark, path, storage_options, options)
     if schema is None:
-        schema = dataset.infer_schema(_on_executors(spark))
+        schema = job.infer_schema(_on_executors(spark))
     elif isinstance(schema, str):
         schema = spark.createDataFrame([], schema).schema
-    return _map_splits(spark, *dataset.plan(schema), schema)
+    return _map_splits(spark, *job.plan(schema), schema)
 
 
-def _dataset(
+def _read_job(
     spark: SparkSession, path: Name | Sequence[Name], storage_options: StorageOptions, options: dict[str, Any]
-) -> Dataset:
+) -> ReadJob:
     key = "paths" if isinstance(path, list | tuple) else "path"
-    return Dataset(Options.parse({key: path, **options}, writing=False), Session.capture(spark, storage_options))
+    return ReadJob(Options.parse({key: path, **options}, writing=False), Session.capture(spark, storage_options))
 
 
 def _on_executors(spark: SparkSession) -> Surveyor:

@@ -9,8 +9,8 @@ from pyspark.sql.types import ArrayType, BinaryType, DataType, StringType, Struc
 
 from tfrfs.arrow.survey import Key, Survey, is_list_type
 from tfrfs.errors import ExampleError
+from tfrfs.read.splits import Split, runs_of
 from tfrfs.spark.options import EXAMPLE, Options
-from tfrfs.spark.splits import Split, runs_of
 
 
 @dataclass
@@ -21,12 +21,12 @@ class Findings:
     binary: set[Key] = field(default_factory=set)
 
 
-def survey_split(split: Split, options: Options) -> Findings:
+def survey_split(split: Split) -> Findings:
     """Look at every record of one split."""
     from tfrfs.arrow.scan import Scanner  # Numba is slow to load, and most of Spark's workers never need it.
 
     findings, scanner = Findings(), Scanner(None)
-    for _, blocks in runs_of(split, options.max_record_size):
+    for _, blocks in runs_of(split):
         for scan in (scan for block in blocks for scan in scanner(block)):
             findings.survey.merge(scan.survey)
             findings.binary.update(

@@ -13,12 +13,11 @@ from pyspark.sql.types import StructType
 
 from tfrfs.format.chunks import Packing
 from tfrfs.spark.columns import arrow_schema, check_columns, to_blocks
-from tfrfs.spark.commit import Commit, Part
 from tfrfs.spark.options import Options
 from tfrfs.spark.partitioning import by_folder, key_columns
 from tfrfs.spark.session import Session, query_setting, task_cores
-from tfrfs.spark.staging import Attempt
 from tfrfs.storage.resolve import Name, StorageOptions
+from tfrfs.write.parts import Attempt, Part, PartsJob
 
 _OVERWRITE_MODE = "spark.sql.sources.partitionOverwriteMode"
 _SORTED_AT_ONCE = 32 << 20
@@ -44,10 +43,10 @@ class WriteJob:
         columns = arrow_schema(schema)
         self._keys = key_columns(columns, options.partition_by)
         check_columns(pa.schema(column for column in columns if column.name not in self._keys), options.record_type)
-        Packing.choose("", options.codec, options.level, options.chunk_size, options.single_member)
+        _packing(options)
         self._options, self._session, self._overwrite = options, session, overwrite
-        self._commit = Commit(session.locate(options.path or "", options.storage_options))
-        self._commit.check_destination(overwrite)
+        self._job = PartsJob(session.locate(options.path or "", options.storage_options))
+        self._job.check_destination({""} if overwrite and not self._keys else ())
         self._published = False
 
     @classmethod
@@ -74,7 +73,7 @@ class WriteJob:
     def stage(self, batches: Iterable[pa.RecordBatch]) -> Report:
         """Write one partition's rows where no reader looks. This runs in a task."""
         options, task, threads = self._settled_options(), TaskContext.get(), task_cores()
-        with Attempt(self._commit, task.partitionId() if task else 0, options) as attempt:
+        with Attempt(self._job, task.partitionId() if task else 0, _packing(options), options.max_records) as attempt:
             for folder, batch in self._placed(batches):
                 for block in to_blocks(batch, options.record_type, threads):
                     attempt.add(folder, block)
@@ -88,15 +87,15 @@ class WriteJob:
         if self._overwrite and self._keys and overwrite_mode == "dynamic":
             replaced = {posixpath.dirname(part.name) for part in parts}
         if not parts:  # A folder with only _SUCCESS is what a lost output looks like.
-            with Attempt(self._commit, 0, dataclasses.replace(self._options, codec=codec)) as attempt:
-                attempt.writer("")
+            with Attempt(self._job, 0, _packing(dataclasses.replace(self._options, codec=codec)), None) as attempt:
+                attempt.output("")
             parts = attempt.parts
-        self._commit.publish(parts, replaced)
+        self._job.publish(parts, replaced)
         self._published = True
 
     def abort(self) -> None:
         """Delete whatever is still staged."""
-        self._commit.discard()
+        self._job.discard()
 
     def __enter__(self) -> Self:
         return self
@@ -111,7 +110,7 @@ class WriteJob:
                 raise
             error.add_note(f"Staged data may be left, as removing it failed too: {failure}")
         if error is None:
-            raise ValueError(f"nothing was written to {self._commit.folder.url}: the job was never committed")
+            raise ValueError(f"nothing was written to {self._job.folder.url}: the job was never committed")
 
     def _settled_options(self) -> Options:
         """The options, with the query's settings in place of those not given."""
@@ -131,6 +130,10 @@ class WriteJob:
         for table in _gathered(batches):
             for folder, rows in by_folder(table, self._keys):
                 yield from ((folder, batch) for batch in rows.to_batches())
+
+
+def _packing(options: Options) -> Packing:
+    return Packing.choose("", options.codec, options.level, options.chunk_size, options.single_member)
 
 
 def _gathered(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:

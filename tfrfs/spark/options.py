@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
-from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
 
 EXAMPLE, SEQUENCE_EXAMPLE, BYTE_ARRAY = "Example", "SequenceExample", "ByteArray"
 
@@ -109,7 +108,7 @@ class Options:
     base_path: str | None = field(default=None, repr=False)
     max_partition_bytes: int | None = None
     min_partitions: int | None = None
-    max_record_size: int = DEFAULT_MAX_RECORD_SIZE
+    max_record_size: int | None = None
 
     partition_by: list[str] = field(default_factory=list)
     overwrite_mode: str | None = None

@@ -1,18 +1,11 @@
 """`key=value` folders: rows to the folder that they belong in, and a folder back to its values."""
 
-import re
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 
-Values: TypeAlias = dict[str, str | None]
-
-NULL = "__HIVE_DEFAULT_PARTITION__"
-# What Spark escapes, and what would hide a folder or pass for a null.
-_SPECIAL = re.compile(rf"""[\x00-\x1f\x7f"#%'*/:=?\\{{}}\[\]^<>|]|^\.|^_(?={NULL[1:]}$)""")
+from tfrfs.read.partitions import folder_of
 
 
 def find_column(schema: pa.Schema, name: str) -> str | None:
@@ -45,15 +38,7 @@ def by_folder(table: pa.Table, keys: Sequence[str]) -> Iterator[tuple[str, pa.Ta
     found = groups.aggregate([("row", "list")])
     rest = table.drop_columns(list(keys)).combine_chunks()
     for values, rows in zip(found.select(names).to_pylist(), found["row_list"], strict=True):
-        texts_of_folder = (NULL if value is None else _escaped(value) for value in values.values())
-        folder = "/".join(f"{_escaped(key)}={text}" for key, text in zip(keys, texts_of_folder, strict=True))
-        yield folder, rest.take(rows.values)
-
-
-def values_in(path: str) -> Values:
-    """The values that the folders of a file's relative path give."""
-    pairs = (folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder[1:])
-    return {_unescaped(key): None if text == NULL else _unescaped(text) for key, text in pairs}
+        yield folder_of(dict(zip(keys, values.values(), strict=True))), rest.take(rows.values)
 
 
 def typed(text: str | None, column: pa.Field, url: str) -> pa.Scalar:
@@ -64,14 +49,3 @@ def typed(text: str | None, column: pa.Field, url: str) -> pa.Scalar:
         return pa.scalar(text, pa.string()).cast(column.type)
     except (ValueError, NotImplementedError) as error:
         raise ValueError(f"{url}: the folder value {text!r} does not fit column {column.name!r}: {error}") from None
-
-
-def _escaped(text: str) -> str:
-    return _SPECIAL.sub(lambda match: f"%{ord(match[0]):02X}", text)
-
-
-def _unescaped(text: str) -> str:
-    try:
-        return unquote(text, errors="strict")
-    except UnicodeDecodeError:  # Hive takes each escape for one character.
-        return unquote(text, "latin-1")

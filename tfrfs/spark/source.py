@@ -14,11 +14,11 @@ from pyspark.sql.datasource import (
 )
 from pyspark.sql.types import StructType
 
-from tfrfs.spark.dataset import Dataset, SplitReader
+from tfrfs.read.splits import Split
 from tfrfs.spark.job import Report, WriteJob
 from tfrfs.spark.options import Options
+from tfrfs.spark.reading import ReadJob, SplitReader
 from tfrfs.spark.session import Session
-from tfrfs.spark.splits import Split
 
 
 class TFRecordDataSource(DataSource):
@@ -31,16 +31,16 @@ class TFRecordDataSource(DataSource):
         return "tfrfs"
 
     def schema(self) -> StructType:
-        return self._dataset().infer_schema()
+        return self._read_job().infer_schema()
 
     def reader(self, schema: StructType) -> DataSourceReader:
-        return _Reader(*self._dataset().plan(schema))
+        return _Reader(*self._read_job().plan(schema))
 
     def writer(self, schema: StructType, overwrite: bool) -> DataSourceArrowWriter:
         return _Writer(WriteJob(schema, Options.parse(self.options, writing=True), self.session, overwrite))
 
-    def _dataset(self) -> Dataset:
-        return Dataset(Options.parse(self.options, writing=False), self.session)
+    def _read_job(self) -> ReadJob:
+        return ReadJob(Options.parse(self.options, writing=False), self.session)
 
 
 class _Reader(DataSourceReader):

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import errno
-import mmap
 import os
 import posixpath
 import re
@@ -12,6 +11,9 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tfrfs.errors import ConflictError
 from tfrfs.parallel import lazy_property, ordered_map
 from tfrfs.storage.write_ids import WriteId
@@ -19,7 +21,7 @@ from tfrfs.storage.write_ids import WriteId
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
 SIDE_FOLDER = ".tfrfs"
-EDGE = 1024
+EDGE = 1024  # The bytes at each end of a file by which it is recognised.
 
 _NAME_IN_TEMPORARY = 200  # Bytes. With the id and the suffix, that stays within 255.
 _FIRST_PIECE = 2 << 20
@@ -65,6 +67,13 @@ class Location:
     def below(self, *names: str) -> "Location":
         return self.at(posixpath.join(self.path, *names))
 
+    def way_to(self, other: "Location") -> str:
+        """A path from this folder, or a URL if `other` is in another store or bucket."""
+        bucket = [path.partition("/")[0] * self.store.has_buckets for path in (self.path, other.path)]
+        if self.store.identity(bucket[0]) != other.store.identity(bucket[1]):
+            return other.store.url_of(other.path)
+        return posixpath.relpath(f"/{other.path.lstrip('/')}", f"/{self.path.lstrip('/')}")
+
     def temporary(self, write_id: str) -> "Location":
         """Where a write stages this file. A file in a side folder is staged in that same folder."""
         name = f"{os.fsencode(self.name)[:_NAME_IN_TEMPORARY].decode(errors='ignore')}.{write_id}.tmp"
@@ -101,8 +110,8 @@ class Location:
     def open(self, info: FileInfo | None = None) -> "Source":
         return self.store.open(self, info or self.store.stat(self))
 
-    def get(self) -> bytes:
-        with contextlib.closing(self.open()) as source:
+    def get(self, info: FileInfo | None = None) -> bytes:
+        with contextlib.closing(self.open(info)) as source:
             return b"".join(source.pieces())
 
     def put(self, pieces: Iterable[Buffer], expect: Expect = "anything", traits: "Traits | None" = None) -> None:
@@ -187,6 +196,9 @@ class Store(abc.ABC):
     def is_folder(self, path: str) -> bool:
         return False
 
+    def remove_empty_folders(self, folder: str, root: str) -> None:  # noqa: B027
+        """Where folders outlive their files, delete this one and those above it, below `root`, that are empty."""
+
     def has_sidecar(self, location: Location) -> bool:
         """Whether files beside this one can be named."""
         return True
@@ -224,9 +236,14 @@ class Source(abc.ABC):
     def tail(self) -> bytes:
         return self.head if self.size <= EDGE else self.read(self.size - EDGE, self.size)
 
-    def mapped(self) -> contextlib.AbstractContextManager[mmap.mmap | None]:
-        """The whole file as memory for the length of a block, where the store can do that."""
-        return contextlib.nullcontext()
+    def gather(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> bytearray:
+        """Ascending ranges, back to back. A remote store gets one request, gaps and all."""
+        if not self.location.store.is_remote:
+            return bytearray().join(map(self.read, starts.tolist(), stops.tolist()))
+        data = memoryview(self.read(starts.item(0), stops.item(-1)))
+        return bytearray().join(
+            map(data.__getitem__, map(slice, (starts - starts[0]).tolist(), (stops - starts[0]).tolist()))
+        )
 
     def prefetch(self) -> None:
         """Fetch the first of `pieces` now."""
@@ -250,6 +267,11 @@ class Source(abc.ABC):
 
     def close(self) -> None:
         self._first_piece = None
+
+    def require_current(self) -> None:
+        """Raise unless the file is still at this version."""
+        if not (found := self.location.find()) or found.version != self.info.version:
+            raise self.changed()
 
     def changed(self) -> ConflictError:
         return ConflictError(self.location.url, "the file was replaced or cut while it was being read: open it again")

@@ -24,11 +24,6 @@ from tfrfs.storage.base import (
 _STEP = 1 << 20
 
 
-def open_for_one_pass(location: Location, info: FileInfo | None) -> Source:
-    """With no `info`, a file object is read on from where it stands, even if it could seek."""
-    return location.open(info or (FileInfo(None, None) if isinstance(location.store, FileObjectStore) else None))
-
-
 def locate_file_object(file: Any) -> Location:
     if isinstance(file, io.TextIOBase):
         raise TypeError("records are binary: open the file with 'rb' or 'wb', or pass its .buffer")

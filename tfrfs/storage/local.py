@@ -144,6 +144,13 @@ class LocalStore(Store):
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
 
+    def remove_empty_folders(self, folder: str, root: str) -> None:
+        with contextlib.suppress(OSError):  # It is not empty.
+            while folder.startswith(f"{root}/"):
+                with contextlib.suppress(FileNotFoundError):
+                    os.rmdir(folder)
+                folder = os.path.dirname(folder)
+
     def has_sidecar(self, location: Location) -> bool:
         try:
             return not location.path.startswith("/proc/") and _destination(location) is not None

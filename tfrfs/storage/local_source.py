@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -121,13 +121,6 @@ class LocalSource(Source):
         if not data:
             raise self.changed()
         return data + self.read(start + len(data), stop)  # One call moves just under 2 GiB at most.
-
-    @contextlib.contextmanager
-    def mapped(self) -> Iterator[mmap.mmap | None]:
-        handle = self._handle or self._open()
-        self._check(handle)  # Touching a mapping past the end of its file would kill the process.
-        yield handle.map
-        self._check(handle)
 
     def gather(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> bytearray:
         """The bytes of ascending, disjoint ranges, back to back."""

@@ -10,10 +10,10 @@ import torch
 import torch.distributed
 from torch.utils.data import IterableDataset, get_worker_info
 
+from tfrfs.read.listing import Sources
 from tfrfs.read.mapped import Mapped
 from tfrfs.read.reader import Reader
-from tfrfs.storage.listing import Sources
-from tfrfs.training.order import DEFAULT_BUFFER_SIZE, Order, Shuffle, integer, member
+from tfrfs.training.order import DEFAULT_BUFFER_SIZE, Order, Shuffle, integer, member, require_equal
 from tfrfs.training.shares import Share
 
 _STATE_VERSION = 1  # Raise it whenever equal settings would give another order.
@@ -130,14 +130,10 @@ class Dataset(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`. Raises `ValueError` if the data or the settings have changed."""
-        identity = self._identity()
         if not isinstance(state, Mapping) or not state.keys() >= {"version", *_Progress.__annotations__}:
             raise ValueError("this is not the state of a tfrfs.torch.Dataset")
-        for name, value in identity.items():
-            if state.get(name) != value:
-                if name == "fingerprint":
-                    raise ValueError(f"cannot resume: {self.order.reader!r} has changed since the state was saved")
-                raise ValueError(f"cannot resume: {name} was {state.get(name)!r}, and is now {value!r}")
+        self.order.check(state)
+        require_equal(state, self._identity() | {"fingerprint": state["fingerprint"]})
         self._loaded = _Progress(*(integer(name, state[name], least=0) for name in _Progress.__annotations__))
         self._shared[_LOADED_EPOCH] = self._loaded.epoch
 

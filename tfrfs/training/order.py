@@ -1,9 +1,10 @@
 """The order of a training epoch, and its split over ranks and workers. No framework is known here."""
 
 import operator
+from collections.abc import Mapping
 from typing import Literal, SupportsIndex, TypeAlias
 
-from tfrfs.read.reader import Reader
+from tfrfs.read.reader import Reader, fingerprint_of
 from tfrfs.training.shares import ChunkShare, GlobalShare, Share, StreamShare, Workload
 
 Shuffle: TypeAlias = bool | Literal["global", "chunks"]
@@ -48,8 +49,9 @@ class Order:
         self._chunk_size = sum(each.records * each.chunk_size for each in extents) // max(1, len(reader))
         self._forward_only = any(each.forward_only for each in extents)
         self._concurrency = max((each.concurrency for each in extents), default=1)
+        self._is_remote = any(each.is_remote for each in extents)
         if shuffle and not isinstance(shuffle, str):
-            costly = self._chunk_size or self._forward_only or self._concurrency > 1 or len(reader) > _MOST_GLOBAL
+            costly = self._chunk_size or self._forward_only or self._is_remote or len(reader) > _MOST_GLOBAL
             shuffle = "chunks" if costly else "global"
         self.shuffle: Shuffle = shuffle or False
 
@@ -64,6 +66,15 @@ class Order:
             settings["buffer_size"] = self.buffer_size
             settings["layout"] = "forward only" if self._forward_only else f"chunks of {self._chunk_size} bytes"
         return settings
+
+    def check(self, settings: Mapping[str, object]) -> None:
+        """Raise `ValueError` unless a position that was saved with these `settings` is good under this order."""
+        if settings.get("fingerprint") not in (
+            self.reader.fingerprint,
+            fingerprint_of(self.reader, with_content=False),
+        ):
+            raise ValueError(f"cannot resume: {self.reader!r} has changed since the state was saved")
+        require_equal(settings, {name: value for name, value in self.settings.items() if name != "fingerprint"})
 
     def span(self, rank: int = 0, world_size: int = 1) -> range:
         """The places in an epoch that fall to `rank`."""
@@ -92,6 +103,7 @@ class Order:
             first=epoch * (len(self.reader) - kept) % max(1, len(self.reader)),
             key=f"{self.seed} {epoch}",
             window=max(1, self.buffer_size // (self._frame_size + _OBJECT_SIZE)),
+            is_remote=self._is_remote,
             concurrency=self._concurrency,
         )
         if not self.shuffle or not work.places:
@@ -114,6 +126,12 @@ class Order:
         if 0 < count < world_size:
             raise ValueError(f"{count} records are too few for {world_size} ranks: each would get none")
         return count - count % world_size
+
+
+def require_equal(saved: Mapping[str, object], now: Mapping[str, object]) -> None:
+    for name, value in now.items():
+        if saved.get(name) != value:
+            raise ValueError(f"cannot resume: {name} was {saved.get(name)!r}, and is now {value!r}")
 
 
 def integer(name: str, value: SupportsIndex, least: int | None = None) -> int:

@@ -30,6 +30,7 @@ class Workload(NamedTuple):
     first: int
     key: str
     window: int  # Records held at a time.
+    is_remote: bool
     concurrency: int
 
 
@@ -154,14 +155,14 @@ class ChunkShare(_WindowedShare):
         """What is left of a window that was begun. Run by run, or else near ranges would be fetched with their gaps."""
         reader, starts = self._work.reader, sorted(run.start for run in window.runs)
         ascending, places = np.unique(next(self._numbers(start)), return_inverse=True)
-        reader.load_indexes(starts if self._work.concurrency > 1 else ())
+        reader.load_indexes(starts if self._work.is_remote else ())
         parts = ordered_map(reader.take, np.split(ascending, ascending.searchsorted(starts)), threads)
         records = list(itertools.chain.from_iterable(parts))
         return [records[place] for place in places.tolist()]
 
     def _runs(self, start: int) -> Iterator[range]:
         for window in self._windows(start):
-            if self._work.concurrency > 1:
+            if self._work.is_remote:
                 self._work.reader.load_indexes(run.start for run in window.runs)
             yield from window.runs
 

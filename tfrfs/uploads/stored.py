@@ -11,9 +11,9 @@ from fastcrc.crc32 import iscsi as crc32c
 from tfrfs.errors import ExampleError
 from tfrfs.format.example import Features, decode, encode
 from tfrfs.format.frames import Block
+from tfrfs.read.listing import Sources
 from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read_blocks
-from tfrfs.storage.listing import Sources
 from tfrfs.storage.resolve import StorageOptions
 from tfrfs.uploads.streams import FileStream
 from tfrfs.write.sink import Sink

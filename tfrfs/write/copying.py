@@ -6,8 +6,7 @@ from collections.abc import Generator
 import numpy as np
 
 from tfrfs.format.frames import Offsets
-from tfrfs.format.index import Layout
-from tfrfs.index.scan import Progress
+from tfrfs.format.scan import Progress
 from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import blocks_of
 from tfrfs.storage.base import Source
@@ -15,8 +14,6 @@ from tfrfs.write.output import Output
 
 NOTHING: Offsets = np.zeros(0, np.int64)
 
-_MANY_RUNS = 1000
-_WORTH_COPYING = 256 << 10  # Among many plain runs, shorter ones are filtered faster in bulk.
 _WINDOW = 4 << 20
 
 
@@ -44,13 +41,8 @@ def _stored_runs(output: Output, seeker: Seeker, starts: Offsets, stops: Offsets
     """The part of each run that can be copied as stored."""
     if not output.packing.can_copy(seeker.layout):
         return []
-    offsets, cuts = seeker.index.offsets, seeker.index.chunk_offsets
-    if seeker.layout is Layout.MEMBERS:
-        starts = offsets.searchsorted(cuts[cuts.searchsorted(offsets[starts])])
-        stops = offsets.searchsorted(cuts[cuts.searchsorted(offsets[stops], "right") - 1])
-    least = _WORTH_COPYING if seeker.layout is Layout.PLAIN and (starts < stops).sum() > _MANY_RUNS else 1
-    worthwhile = offsets[stops] - offsets[starts] >= least
-    return list(zip(starts[worthwhile].tolist(), stops[worthwhile].tolist(), strict=True))
+    starts, stops = output.copyable(seeker.index, starts, stops)
+    return list(zip(starts.tolist(), stops.tolist(), strict=True))
 
 
 def _repack(output: Output, seeker: Seeker, start: int, stop: int, drop: Offsets, progress: Progress) -> None:

@@ -1,63 +1,36 @@
-"""One shard being made, from new blocks and from ranges of other shards. Every write and edit goes through here."""
+"""Packing: new blocks and ranges of other shards become one shard's bytes and index. One class for each layout."""
 
 from bisect import bisect_left
-from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
-from tfrfs.errors import ConflictError
 from tfrfs.format import members
 from tfrfs.format.chunks import Chunk, Envelope, Packing
-from tfrfs.format.frames import BLOCK_SIZE, Block, Buffer, offsets_of
-from tfrfs.format.index import EDGE, Fingerprint, IndexBuilder, Layout
-from tfrfs.index.sidecar import Sidecar, default_location
+from tfrfs.format.frames import BLOCK_SIZE, Block, Buffer, Offsets, offsets_of
+from tfrfs.format.index import Fingerprint, Index, IndexBuilder, Layout
 from tfrfs.parallel import Pipeline, usable_cores
 from tfrfs.read.seeker import Seeker
-from tfrfs.storage.base import Expect, FileInfo, Location, Source, Stage, after_publishing
+from tfrfs.storage.base import EDGE, Source, Stage
 
 _BATCH = BLOCK_SIZE // 2
 _HUGE = 8 * BLOCK_SIZE
 _MOST_THREADS = 16
-
-
-class _Packed(NamedTuple):
-    data: bytearray
-    raw_size: int
-
-
-class _Members(NamedTuple):
-    """Chunks `start` to `stop` of another shard."""
-
-    seeker: Seeker
-    start: int
-    stop: int
+_MANY_RUNS = 1000
+_WORTH_COPYING = 256 << 10  # Among many plain runs, shorter ones are filtered faster in bulk.
 
 
 class Output:
-    """`add` and `add_stored` in any order, then `finish` and `publish`. After any error, `abort`."""
+    """Records keep the order in which `add` and `add_stored` get them, and the index describes exactly the bytes that
+    the stage gets. Nothing here publishes. This base class writes a plain shard.
+    """
 
-    def __init__(self, stage: Stage, packing: Packing, sidecar: Sidecar | None) -> None:
-        self.stage, self.location = stage, stage.location
-        self.published = False
-        self.packing, self._sidecar = packing, sidecar
+    def __init__(self, stage: Stage, packing: Packing) -> None:
+        self.stage, self.packing = stage, packing
         self._index = IndexBuilder(packing.codec, packing.layout)
-        self._encoded_index = b""
         self._size, self._head, self._tail = 0, b"", b""
         self._already_there = 0
-
-        self._open_chunk: list[memoryview] = []
-        self._open_size = self._open_records = 0
-        self._batch: list[Chunk] = []
-        self._batch_size = 0
-        self._threads = min(usable_cores(), _MOST_THREADS)
-        self._packer: Pipeline[list[_Packed]] = Pipeline(self._threads)
-        # The newest members wait here until it is known whether they end the file.
-        self._waiting: _Packed | _Members | None = None
-        self._envelope = Envelope(packing.codec) if packing.codec and packing.layout is Layout.FLUSHED else None
-        if self._envelope:
-            self._write(self._envelope.header)
 
     @property
     def records(self) -> int:
@@ -67,15 +40,91 @@ class Output:
     def raw_size(self) -> int:
         return self._index.raw_size
 
+    @property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.of(self._size, self._head, self._tail)
+
     def add(self, block: Block) -> None:
-        self._index.add_records(block.lengths)
-        data = block.data.data
-        if self.packing.layout is Layout.PLAIN:
-            self._write(data)
+        self._index.add_block(block)
+        self._add_frames(block)
+
+    def copyable(self, index: Index, starts: Offsets, stops: Offsets) -> tuple[Offsets, Offsets]:
+        """The part of each run of records that `add_stored` can take, from a shard of this same layout."""
+        least = _WORTH_COPYING if (starts < stops).sum() > _MANY_RUNS else 1
+        worthwhile = index.offsets[stops] - index.offsets[starts] >= least
+        return starts[worthwhile], stops[worthwhile]
+
+    def add_stored(self, seeker: Seeker, start: int, stop: int) -> None:
+        """Add records of another shard as they are stored there."""
+        # Copied bytes keep their checksums, but a stale index could put a cut inside a record.
+        for number in {start, stop - 1} - {0, seeker.index.summary.records - 1}:
+            seeker.record(number)
+        self._index.add_indexed(seeker.index, start, stop)
+        self._add_stored(seeker, start, stop)
+
+    def extend_in_place(self, seeker: Seeker) -> None:
+        """Take a whole shard as the start, when the stage appends to that very file."""
+        self._already_there = seeker.source.size
+        self.add_stored(seeker, 0, seeker.index.summary.records)
+
+    def finish(self) -> None:
+        self.stage.finish()
+
+    def encode_index(self) -> bytes:
+        return self._index.encode(self.fingerprint)
+
+    def abort(self) -> None:
+        self.stage.abort()
+
+    def _add_frames(self, block: Block) -> None:
+        self._write(block.data.data)
+
+    def _add_stored(self, seeker: Seeker, start: int, stop: int) -> None:
+        self._copy_bytes(seeker.source, seeker.index.offsets.item(start), seeker.index.offsets.item(stop))
+
+    def _write(self, data: Buffer) -> None:
+        self.stage.write(data)
+        self._note(len(data), bytes(data[:EDGE]), bytes(data[-EDGE:]))
+
+    def _copy_bytes(self, source: Source, start: int, stop: int) -> None:
+        if start == stop:
             return
-        if self._envelope:
-            self._envelope.add(data)
-        offsets, start = block.offsets.data, 0
+        if self._size >= self._already_there:
+            self.stage.copy(source, start, stop)
+        edge = min(EDGE, stop - start)
+        head = b"" if self._size >= EDGE else source.read(start, start + edge) if start else source.head[:edge]
+        tail = source.tail[-edge:] if stop == source.size else source.read(stop - edge, stop)
+        self._note(stop - start, head, tail)
+
+    def _note(self, size: int, head: bytes, tail: bytes) -> None:
+        self._size += size
+        self._head = (self._head + head)[:EDGE]
+        self._tail = (self._tail + tail)[-EDGE:]
+
+
+class _Packed(NamedTuple):
+    data: bytearray
+    raw_size: int
+
+
+class _ChunkedOutput(Output):
+    """Cuts the frames into chunks, which threads compress."""
+
+    def __init__(self, stage: Stage, packing: Packing) -> None:
+        super().__init__(stage, packing)
+        self._open_chunk: list[memoryview] = []
+        self._open_size = self._open_records = 0
+        self._batch: list[Chunk] = []
+        self._batch_size = 0
+        self._threads = min(usable_cores(), _MOST_THREADS)
+        self._packer: Pipeline[list[_Packed]] = Pipeline(self._threads)
+
+    def abort(self) -> None:
+        self._packer.close()
+        super().abort()
+
+    def _add_frames(self, block: Block) -> None:
+        data, offsets, start = block.data.data, block.offsets.data, 0
         while start < len(block):
             goal = offsets[start] + self.packing.chunk_size - self._open_size
             stop = bisect_left(offsets, goal, start + 1, len(block))
@@ -83,8 +132,7 @@ class Output:
                 if stop - start > 1:
                     stop, goal = stop - 1, 0
                 else:
-                    self._pack_everything()
-                    self._release(ends_file=False)
+                    self._make_room()
                     self._emit(self._pack([Chunk(data[offsets[start] : offsets[stop]], 1)]))
                     start = stop
                     continue
@@ -94,86 +142,6 @@ class Output:
             if offsets[stop] >= goal:
                 self._close_chunk()
             start = stop
-
-    def add_stored(self, seeker: Seeker, start: int, stop: int) -> None:
-        """Add records of another shard as they are stored there. They must be whole chunks of the same layout."""
-        index = seeker.index
-        # Copied bytes keep their checksums, but a stale index could put a cut inside a record.
-        for number in {start, stop - 1} - {0, index.summary.records - 1}:
-            seeker.record(number)
-        self._index.add_offsets(index.offsets[start : stop + 1])
-        if seeker.layout is Layout.PLAIN:
-            self._copy_bytes(seeker.source, index.offsets.item(start), index.offsets.item(stop))
-        else:
-            self._pack_everything()
-            self._release(ends_file=False)
-            self._waiting = _Members(seeker, *index.chunk_offsets.searchsorted(index.offsets[[start, stop]]).tolist())
-
-    def extend_in_place(self, seeker: Seeker) -> None:
-        """Take a whole shard as the start, when the stage appends to that very file."""
-        self._already_there = seeker.source.size
-        self.add_stored(seeker, 0, seeker.index.summary.records)
-
-    def finish(self) -> None:
-        self._pack_everything()
-        self._packer.close()
-        if self._envelope:
-            self._write(self._envelope.trailer())
-        elif self.packing.layout is Layout.MEMBERS and not self.records:
-            (empty,) = self.packing.pack([Chunk(b"", 0)])
-            members.flag_as_last(empty)
-            self._write(empty)
-        self._release(ends_file=True)
-        self.stage.finish()
-        if self._sidecar:
-            self._encoded_index = self._index.encode(Fingerprint.of(self._size, self._head, self._tail))
-
-    def publish(self) -> None:
-        """Drop the old index, publish the data, publish the index: no crash pairs a shard with another's index."""
-        stage = self.stage
-        with self.location.store.lock(self.location):
-            # Seen before the check, so that a rival who passes it first keeps its own index.
-            outdated = self._companions()
-            self.location.require(stage.expect)
-            for location, info in outdated:
-                location.store.remove(location, None if stage.expect == "anything" else info)
-            stage.publish()
-            self.published = True
-            if self._sidecar and (stage.version or not self.location.store.is_remote):
-                with after_publishing(self.location, "but not its index, which `tfrfs index` can make"):
-                    self._publish_index(self._sidecar.location, stage.version)
-
-    def abort(self) -> None:
-        self._packer.close()
-        self.stage.abort()
-
-    def _companions(self) -> list[tuple[Location, FileInfo]]:
-        """The files that describe the old content, and would be wrong about the new."""
-        shard = self.location
-        places: list[Location] = []
-        if shard.store.has_sidecar(shard):
-            places += {default_location(shard), default_location(shard.store.link_target(shard))}
-            if shard.store.concurrency == 1 or not isinstance(self.stage.expect, str):
-                places.append(shard.beside(f".{shard.name}.crc"))
-        if self._sidecar and self._sidecar.location.path and self._sidecar.location not in places:
-            places.append(self._sidecar.location)
-        return [(place, info) for place in places if (info := Sidecar(place).find()) and info.size is not None]
-
-    def _publish_index(self, location: Location, version: Hashable) -> None:
-        """Remote stores have no lock, so there we replace only an index that we saw while the shard was still ours."""
-        expect: Expect = "absent" if self.location.store.concurrency > 1 and location.path else "anything"
-        for _ in range(6):
-            try:
-                return location.put([self._encoded_index], expect)
-            except (FileExistsError, ConflictError):
-                expect = location.find() or "absent"
-            except OSError:
-                if expect == "anything":
-                    raise
-                expect = "anything"  # Some S3 servers refuse every condition.
-            if self.location.store.stat(self.location).version != version:
-                break
-        return None
 
     def _close_chunk(self) -> None:
         pieces = self._open_chunk
@@ -199,15 +167,86 @@ class Output:
         for packed in [*self._packer.drain(), last]:
             self._emit(packed)
 
-    def _emit(self, packed: list[_Packed]) -> None:
-        if packed and self.packing.layout is Layout.MEMBERS:
+    def _emit(self, chunks: list[_Packed]) -> None:
+        if chunks:
+            packed, raw_sizes = zip(*chunks, strict=True)
+            placed = self._size + offsets_of(np.array([len(chunk) for chunk in packed]))
+            self._index.add_chunks(placed[:-1], placed.item(-1), raw_sizes, [crc32c(chunk) for chunk in packed])
+            self._write(packed[0] if len(packed) == 1 else b"".join(packed))
+
+    def _make_room(self) -> None:
+        """Write all that is held back, as more is about to follow."""
+        self._pack_everything()
+
+
+class _FlushedOutput(_ChunkedOutput):
+    def __init__(self, stage: Stage, packing: Packing) -> None:
+        super().__init__(stage, packing)
+        self._envelope = Envelope(str(packing.codec))
+
+    def finish(self) -> None:
+        self._pack_everything()
+        self._packer.close()
+        self._write(self._envelope.trailer())
+        super().finish()
+
+    def _add_frames(self, block: Block) -> None:
+        self._envelope.add(block.data.data)
+        super()._add_frames(block)
+
+    def _emit(self, chunks: list[_Packed]) -> None:
+        if not self._size:
+            self._write(self._envelope.header)
+        super()._emit(chunks)
+
+
+class _StoredMembers(NamedTuple):
+    """Chunks `start` to `stop` of another shard."""
+
+    seeker: Seeker
+    start: int
+    stop: int
+
+
+class _MemberOutput(_ChunkedOutput):
+    """The newest members wait until it is known whether they end the file, whose last member carries a flag."""
+
+    _waiting: _Packed | _StoredMembers | None = None
+
+    def copyable(self, index: Index, starts: Offsets, stops: Offsets) -> tuple[Offsets, Offsets]:
+        offsets, cuts = index.offsets, index.chunk_offsets
+        starts = offsets.searchsorted(cuts[cuts.searchsorted(offsets[starts])])
+        stops = offsets.searchsorted(cuts[cuts.searchsorted(offsets[stops], "right") - 1])
+        return starts[starts < stops], stops[starts < stops]
+
+    def finish(self) -> None:
+        self._pack_everything()
+        self._packer.close()
+        if not self.records:
+            (empty,) = self.packing.pack([Chunk(b"", 0)])
+            members.flag_as_last(empty)
+            self._write(empty)
+        self._release(ends_file=True)
+        super().finish()
+
+    def _add_stored(self, seeker: Seeker, start: int, stop: int) -> None:
+        self._make_room()
+        chunks = seeker.index.chunk_offsets.searchsorted(seeker.index.offsets[[start, stop]])
+        self._waiting = _StoredMembers(seeker, *chunks.tolist())
+
+    def _emit(self, chunks: list[_Packed]) -> None:
+        if chunks:
             self._release(ends_file=False)
-            self._waiting = packed.pop()
-        self._write_chunks(packed)
+            self._waiting = chunks.pop()
+        super()._emit(chunks)
+
+    def _make_room(self) -> None:
+        super()._make_room()
+        self._release(ends_file=False)
 
     def _release(self, ends_file: bool) -> None:
         waiting, self._waiting = self._waiting, None
-        if isinstance(waiting, _Members):
+        if isinstance(waiting, _StoredMembers):
             (seeker, start, stop), waiting = waiting, None
             index, source = seeker.index, seeker.source
             if ends_file and stop < index.summary.chunks:  # A shard's own last member has the flag already.
@@ -223,30 +262,9 @@ class Output:
         if waiting:
             if ends_file:
                 members.flag_as_last(waiting.data)
-            self._write_chunks([waiting])
+            super()._emit([waiting])
 
-    def _write_chunks(self, chunks: list[_Packed]) -> None:
-        if chunks:
-            packed, raw_sizes = zip(*chunks, strict=True)
-            placed = self._size + offsets_of(np.array([len(chunk) for chunk in packed]))
-            self._index.add_chunks(placed[:-1], placed.item(-1), raw_sizes, [crc32c(chunk) for chunk in packed])
-            self._write(packed[0] if len(packed) == 1 else b"".join(packed))
 
-    def _write(self, data: Buffer) -> None:
-        self.stage.write(data)
-        self._note(len(data), bytes(data[:EDGE]), bytes(data[-EDGE:]))
-
-    def _copy_bytes(self, source: Source, start: int, stop: int) -> None:
-        if start == stop:
-            return
-        if self._size >= self._already_there:
-            self.stage.copy(source, start, stop)
-        edge = min(EDGE, stop - start)
-        head = b"" if self._size >= EDGE else source.read(start, start + edge) if start else source.head[:edge]
-        tail = source.tail[-edge:] if stop == source.size else source.read(stop - edge, stop)
-        self._note(stop - start, head, tail)
-
-    def _note(self, size: int, head: bytes, tail: bytes) -> None:
-        self._size += size
-        self._head = (self._head + head)[:EDGE]
-        self._tail = (self._tail + tail)[-EDGE:]
+def output_to(stage: Stage, packing: Packing) -> Output:
+    kinds = {Layout.PLAIN: Output, Layout.MEMBERS: _MemberOutput, Layout.FLUSHED: _FlushedOutput}
+    return kinds[packing.layout](stage, packing)

@@ -4,12 +4,12 @@ import math
 import operator
 from typing import Any
 
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, Packing
+from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
 from tfrfs.format.frames import Block, Offsets
-from tfrfs.storage.base import Traits
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
-from tfrfs.write.output import Output
-from tfrfs.write.shard_set import ShardSet
+from tfrfs.write.commit import Commit
+from tfrfs.write.options import WriteOptions
+from tfrfs.write.pattern import ShardPattern, Succession
 from tfrfs.write.sink import Sink
 
 
@@ -17,8 +17,9 @@ class ShardedWriter(Sink):
     """Write records to shards named by `pattern`, as in "train-{shard:05d}.gz", counted from 0.
 
     A shard takes up to `max_records` records and `max_bytes` uncompressed bytes, but always at least one record. All
-    shards appear on a clean close. Mode "w" then removes the further shards of an earlier, longer run; mode "x" refuses
-    to start if any file fits the pattern. `index` is True, False or a folder. Other options are as for `Writer`.
+    shards appear on a clean close. Mode "w" then deletes the further shards of an earlier, longer run; mode "x" refuses
+    to start if any file fits the pattern. Of two writers that are open on one pattern, the later to close gets
+    `ConflictError`. `index` is True, False or a folder. Other options are as for `Writer`.
     """
 
     def __init__(
@@ -36,45 +37,48 @@ class ShardedWriter(Sink):
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
-        if mode not in ("w", "x"):
-            raise ValueError(f"mode must be 'w' or 'x', not {mode!r}")
-        self._limits = ShardLimits(max_records, max_bytes)
-        self._set = ShardSet(pattern, Resolver(storage_options, filesystem), index)
-        self._packing = Packing.choose(self._set.location(0).name, compression, level, chunk_size, single_member)
-        self._exclusive = mode == "x"
-        if self._exclusive:
-            self._set.refuse_existing()
-        self._set.refuse_strays()
-        super().__init__(self._set.location(0).url)
-        with self._aborting():
-            self._start_shard()
+        resolver, limits = Resolver(storage_options, filesystem), ShardLimits(max_records, max_bytes)
+        shards = ShardPattern(
+            pattern, WriteOptions(resolver, mode, compression, level, chunk_size, single_member, index)
+        )
+        self._set = SetWrite(Succession(shards, []), limits)
+        super().__init__(shards.location(0).url, self._set)
 
     @property
     def urls(self) -> list[str]:
         """The shards so far, in order."""
-        return [output.location.url for output in self._outputs]
+        return list(self._set.urls)
 
-    def _start_shard(self) -> None:
-        location = self._set.location(len(self._outputs))
-        sidecar = self._set.sidecar(location)
-        stage = location.store.stage(location, "absent" if self._exclusive else "anything", Traits(copies=True))
-        self._outputs.append(Output(stage, self._packing, sidecar))
 
-    def _add(self, block: Block) -> None:
+class SetWrite:
+    """Numbered shards that are filled one after another, and published by one commit."""
+
+    def __init__(self, succession: Succession, limits: "ShardLimits") -> None:
+        self._succession, self._limits = succession, limits
+        self._commit = Commit(succession.pattern.root)
+        self.urls: list[str] = []
+        self._start_shard()
+
+    def add(self, block: Block) -> None:
         while len(block):
-            output = self._outputs[-1]
-            if fitting := self._limits.fitting(block.offsets, output.records, output.raw_size):
-                output.add(block.cut(0, fitting))
+            if fitting := self._limits.fitting(block.offsets, self._output.records, self._output.raw_size):
+                self._output.add(block.cut(0, fitting))
                 block = block.cut(fitting, len(block))
             else:
-                output.finish()
+                self._commit.close(self._output)
                 self._start_shard()
 
-    def _publish(self) -> None:
-        self._outputs[-1].finish()
-        if self._exclusive:
-            self._set.refuse_existing()
-        self._set.publish(self._outputs)
+    def publish(self) -> None:
+        self._commit.close(self._output)
+        self._succession.publish(self._commit)
+
+    def abort(self) -> None:
+        self._commit.abort()
+
+    def _start_shard(self) -> None:
+        target = self._succession.target(len(self.urls))
+        self._output = self._commit.open(*target)
+        self.urls.append(target[0].url)
 
 
 class ShardLimits:

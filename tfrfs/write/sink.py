@@ -1,6 +1,5 @@
 """What both writers share: gathering records into blocks, and making sure that only a clean close publishes."""
 
-import abc
 import atexit
 import contextlib
 import functools
@@ -9,10 +8,10 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from tfrfs.format.frames import LARGEST_RECORD, Block
-from tfrfs.write.output import Output
+from tfrfs.storage.base import cleaning_up
 
 # Each record counts for more than its size. Small ones then make blocks that fit the cache, and larger ones make
 # blocks that are worth handing to another thread.
@@ -22,16 +21,25 @@ _WEIGHT = 256
 _unfinished: "weakref.WeakSet[Sink]" = weakref.WeakSet()
 
 
-class Sink(abc.ABC):
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._outputs: list[Output] = []
+class Destination(Protocol):
+    """One shard or a set of them. Readers see none of its records until `publish`."""
+
+    def add(self, block: Block) -> None: ...
+    def publish(self) -> None: ...
+    def abort(self) -> None: ...
+
+
+class Sink:
+    """The destination is published only by a `close` with no error before it. Every other ending aborts it."""
+
+    def __init__(self, url: str, destination: Destination) -> None:
+        self._url, self._destination = url, destination
         self._pending: list[bytes] = []
         self._pending_size = self._flushed = 0
         self._lock = threading.RLock()
         self._refusal: Callable[[], Exception] | None = None
         self._ended_on_request = False
-        self._guard = weakref.finalize(self, _abandon, url, self._outputs)
+        self._guard = weakref.finalize(self, _abandon, url, destination)
         self._guard.atexit = False
         _unfinished.add(self)
         _watch_exit()
@@ -81,7 +89,7 @@ class Sink(abc.ABC):
         with self._lock:
             self._extend([], _FULL)
             with self._aborting():
-                self._add(block)
+                self._destination.add(block)
                 self._flushed += len(block)
 
     def close(self) -> None:
@@ -101,7 +109,7 @@ class Sink(abc.ABC):
         with self._lock:
             if not self._refusal:
                 self._end("was aborted", on_request=True)
-                _abort_all(self._outputs)
+                self._destination.abort()
 
     def __enter__(self) -> Self:
         return self
@@ -118,11 +126,8 @@ class Sink(abc.ABC):
     def __reduce__(self) -> Any:
         raise TypeError("a writer cannot be pickled or copied: open one in each process, on a shard of its own")
 
-    @abc.abstractmethod
-    def _add(self, block: Block) -> None: ...
-
-    @abc.abstractmethod
-    def _publish(self) -> None: ...
+    def _publish(self) -> None:
+        self._destination.publish()
 
     def _extend(self, records: list[bytes], size: int) -> None:
         with self._lock:
@@ -138,7 +143,7 @@ class Sink(abc.ABC):
         with self._aborting():
             self._pending_size, count = 0, len(self._pending)
             if count:
-                self._add(Block.from_records(self._pending[:count]))
+                self._destination.add(Block.from_records(self._pending[:count]))
             del self._pending[:count]
             self._flushed += count
 
@@ -155,27 +160,14 @@ class Sink(abc.ABC):
         with self._lock:
             if self._guard.alive:
                 self._end(f"was aborted by an earlier {type(error).__name__}, and cannot publish", on_request=False)
-                abort_after(error, self._outputs)
+                with cleaning_up(error):
+                    self._destination.abort()
 
     def _end(self, state: str, on_request: bool, kind: type[Exception] = ValueError) -> None:
         message = f"the writer of {self._url} {state}"
         self._refusal, self._ended_on_request = lambda: kind(message), on_request
         self._guard.detach()
         _unfinished.discard(self)
-
-
-def abort_after(error: BaseException, outputs: Iterable[Output]) -> None:
-    """Clean up, and never let a failure to do so hide `error`."""
-    try:
-        _abort_all(outputs)
-    except Exception as failure:
-        error.add_note(f"Staged data may be left, as removing it failed too: {failure}")
-
-
-def _abort_all(outputs: Iterable[Output]) -> None:
-    with contextlib.ExitStack() as stack:
-        for output in outputs:
-            stack.callback(output.abort)
 
 
 def _as_record(record: Any) -> bytes:
@@ -193,14 +185,18 @@ def _as_record(record: Any) -> bytes:
     return view.tobytes()
 
 
-def _abandon(url: str, outputs: list[Output]) -> None:
+def _abandon(url: str, destination: Destination) -> None:
+    def abort() -> None:
+        with contextlib.suppress(Exception):
+            destination.abort()
+
     if threading.current_thread() is threading.main_thread():
-        abort_after(Exception(), outputs)
+        abort()
     else:  # The collector may have stopped an I/O thread here, and the abort would wait for that very thread.
-        threading.Thread(target=abort_after, args=(Exception(), outputs), daemon=False).start()
-    message = f"the writer of {url} was never closed, so NOTHING WAS WRITTEN: use a with block, or call close()"
+        threading.Thread(target=abort, daemon=False).start()
+    message = f"the writer of {url!r} was never closed, so NOTHING WAS WRITTEN: use a with block, or call close()"
     # Shown past the filters: many scripts silence all warnings, and this one means lost data.
-    warnings.showwarning(RuntimeWarning(message), RuntimeWarning, url, 0)
+    warnings.showwarning(RuntimeWarning(message), RuntimeWarning, "tfrfs", 0)
 
 
 def _abandon_all() -> None:
@@ -208,7 +204,7 @@ def _abandon_all() -> None:
         with sink._lock:  # A daemon thread may be in the middle of a write.
             if not sink._refusal:
                 sink._end("was aborted as the program exited", on_request=False)
-                _abandon(sink._url, sink._outputs)
+                _abandon(sink._url, sink._destination)
 
 
 def _disown_all() -> None:

@@ -4,16 +4,17 @@ import contextlib
 from typing import Any
 
 from tfrfs.errors import BadIndexError, ConflictError, CorruptError, NotTFRecordError
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, Packing
-from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, Block
-from tfrfs.index.scan import record_limit
-from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
+from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
+from tfrfs.index.sidecar import IndexOption
+from tfrfs.read.commit_records import CommitRecords
+from tfrfs.read.listing import Entry
+from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import Shard
-from tfrfs.storage.base import Expect, FileInfo, Location, Traits
-from tfrfs.storage.listing import Entry
+from tfrfs.storage.base import FileInfo, Location, Traits
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
 from tfrfs.write.copying import copy_records
-from tfrfs.write.output import Output
+from tfrfs.write.options import WriteOptions
+from tfrfs.write.publishing import ShardWrite, require_early
 from tfrfs.write.sink import Sink
 
 
@@ -37,76 +38,72 @@ class Writer(Sink):
         chunk_size: int = DEFAULT_CHUNK_SIZE,
         single_member: bool = False,
         index: IndexOption = True,
-        max_record_size: int = DEFAULT_MAX_RECORD_SIZE,
+        max_record_size: int | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
         if mode not in ("w", "x", "a"):
             raise ValueError(f"mode must be 'w', 'x' or 'a', not {mode!r}")
         resolver = Resolver(storage_options, filesystem)
-        location = resolver.locate_shard(dst)
-        packing = Packing.choose(location.name, compression, level, chunk_size, single_member)
-        (sidecar,) = sidecars_for([Entry(location, None)], index, resolver)
-        self._appending = mode == "a"
-        existing = location.find() if self._appending else None
-
-        super().__init__(location.url)
+        location, self._appending = resolver.locate_shard(dst), mode == "a"
+        options = WriteOptions(resolver, mode.replace("a", "x"), compression, level, chunk_size, single_member, index)
+        packing, sidecar = options.packing(location.name), options.sidecar(location)
+        if not self._appending or not (existing := _find(location)):
+            stage = location.store.stage(location, options.expect, Traits())
+            super().__init__(location.url, ShardWrite(stage, packing, sidecar))
+            with self._aborting():
+                require_early(location, "anything" if self._appending else options.expect)
+            return
+        seeker = _open_for_append(Entry(location, existing, None, sidecar, max_record_size))
+        source, summary = seeker.source, seeker.index.summary
+        packing = options.packing_like(summary, location.url) if source.size else packing
+        in_place = summary.records and packing.can_copy(seeker.layout) and location.store.append(source)
+        stage = in_place or location.store.stage(location, source.info, Traits(copies=True))
+        write = ShardWrite(stage, packing, sidecar)
+        super().__init__(location.url, write)
         with self._aborting():
-            if existing is None:
-                expect: Expect = "anything" if mode == "w" else "absent"
-                self._outputs.append(Output(location.store.stage(location, expect, Traits()), packing, sidecar))
-                with contextlib.suppress(PermissionError):  # Fail before the work. Publishing decides in the end.
-                    location.require(expect)
-                return
-            shard = _open_for_append(location, existing, sidecar, record_limit(max_record_size))
-            if shard.source.size:
-                packing = packing.like(shard.summary.codec, shard.summary.layout, location.url, compression)
-            self._take_over(shard, packing, sidecar)
-
-    def _take_over(self, shard: Shard, packing: Packing, sidecar: Sidecar | None) -> None:
-        source, seeker = shard.source, shard.load(for_seeking=False)
-        store, records = source.location.store, shard.summary.records
-        if records and packing.can_copy(seeker.layout) and (stage := store.append(source)):
-            self._outputs.append(Output(stage, packing, sidecar))
-            self._outputs[0].extend_in_place(seeker)
-        else:
-            self._outputs.append(
-                Output(store.stage(source.location, source.info, Traits(copies=True)), packing, sidecar)
-            )
-            copy_records(self._outputs[0], seeker, 0, records)
-
-    def _add(self, block: Block) -> None:
-        self._outputs[0].add(block)
+            if in_place:
+                write.output.extend_in_place(seeker)
+            else:
+                copy_records(write.output, seeker, 0, summary.records)
 
     def _publish(self) -> None:
-        (output,) = self._outputs
         try:
-            output.finish()
-            output.publish()
+            super()._publish()
         except FileExistsError:
             if self._appending:
                 raise ConflictError(self._url, "someone else created the file first; nothing was appended") from None
             raise
-        self._outputs.clear()
 
 
-def _open_for_append(location: Location, info: FileInfo, sidecar: Sidecar | None, max_record_size: int) -> Shard:
-    """The shard with a sound index. Without one it is read through, which shows whether its tail is whole."""
-    entry = Entry(location, info)
-    # A file object that is to take the new index cannot also give the old one.
-    readable = Sidecar(sidecar.location) if sidecar and sidecar.location.path else None
+def _find(location: Location) -> FileInfo | None:
+    """The shard to append to. A commit that is part way through it would undo the append, or be stopped by it."""
+    for intent in (
+        CommitRecords(location.beside()).intents([location.name]) if location.store.has_sidecar(location) else ()
+    ):
+        raise intent.error()
     try:
-        try:
-            shard = Shard.open(entry, readable, max_record_size)
-            if shard.found:
-                shard.seeker = shard.load(for_seeking=False)  # Shows any damage in the index's body.
-        except BadIndexError:
-            shard = Shard.open(entry, None, max_record_size)
-        if not shard.found:
-            shard.scan()
+        return location.find()
+    except PermissionError:  # Without the right to list, stores answer so for a missing name. Publishing will tell.
+        return None
+
+
+def _open_for_append(entry: Entry) -> Seeker:
+    """The shard with a valid index. Without one it is read through, which shows whether its tail is whole."""
+    sidecar = entry.sidecar
+    # A file object that is to take the new index cannot also give the old one.
+    entry = entry._replace(sidecar=sidecar._replace(named=False) if sidecar and sidecar.location.path else None)
+    try:
+        with contextlib.suppress(BadIndexError):
+            if (shard := Shard(entry)).stored:
+                if shard.stored.is_current(shard.source) is False:
+                    shard.confirm_index()
+                return shard.load(for_seeking=False)
+        shard = Shard(entry._replace(sidecar=None))
+        shard.scan()
+        return shard.load(for_seeking=False)
     except NotTFRecordError:
         raise
     except CorruptError as error:
         reason = f"{error.reason}; appending would bury the damage, so run `tfrfs repair` first"
         raise CorruptError(error.url, error.record, error.offset, reason) from None
-    return shard

@@ -1,0 +1,104 @@
+"""The only module that knows the deflate libraries. `make bench ARGS=libraries` shows why there are three.
+
+libdeflate is the fastest on one whole member, ISA-L on many or on part of one, and only zlib-ng can copy its state,
+start from a saved window and flush in the middle of a stream.
+"""
+
+from typing import Any
+
+import deflate
+import numpy as np
+from isal import isal_zlib
+from zlib_ng import zlib_ng
+
+from tfrfs.format.frames import Buffer
+
+WINDOW = 32 << 10
+TRAILER_SIZES = {"gzip": 8, "zlib": 4}
+ERRORS = (deflate.DeflateError, isal_zlib.error, zlib_ng.error)
+CHECKSUMS = {"gzip": zlib_ng.crc32, "zlib": zlib_ng.adler32}
+
+_WBITS = {"gzip": 31, "zlib": 15, "raw": -15}
+
+compress_member = deflate.gzip_compress
+inflate_member = deflate.gzip_decompress
+
+
+def compress_flushed(data: Buffer, level: int) -> bytearray:
+    """Raw deflate that ends in a full flush."""
+    compressor = zlib_ng.compressobj(level, wbits=-15)
+    packed = bytearray(compressor.compress(data))
+    packed += compressor.flush(zlib_ng.Z_FULL_FLUSH)
+    return packed
+
+
+def compress_raw(data: Buffer) -> bytes:
+    return bytes(zlib_ng.compress(data, 6, -15))
+
+
+def estimate_size(data: Buffer) -> int:
+    """About what the data compresses to, ten times faster than a real attempt."""
+    return len(isal_zlib.compress(data, 1, -15))
+
+
+def inflater(wrapper: str) -> Any:
+    """An object like zlib's `decompressobj`, for "gzip", "zlib" or "raw"."""
+    return zlib_ng.decompressobj(_WBITS[wrapper])
+
+
+def inflate_members(data: Buffer, raw_size: int) -> Buffer | None:
+    """Exactly `raw_size` bytes, or None. One call takes all the members, so that threads seldom need the GIL."""
+    raw = np.empty(raw_size + 1, np.uint8).data
+    try:  # The class is private, but the public reader around it takes the GIL for each member.
+        return raw[:raw_size] if isal_zlib._GzipReader(data).readinto(raw) == raw_size else None
+    except (*ERRORS, OSError, EOFError):
+        return None
+
+
+def inflate_prefix(packed: Buffer, size: int, whole: int) -> bytes:
+    """The first `size` of the `whole` bytes in some raw deflate data, or fewer if it is short."""
+    # ISA-L inflates up to 64 KiB past any limit on its output, so it is given only about the input that is needed.
+    state = isal_zlib.decompressobj(-15)
+    step = len(packed) // 16 + 1
+    fed = len(packed) * size // max(1, whole) + step
+    pieces = [state.decompress(packed[:fed], size)]
+    while (size := size - len(pieces[-1])) and fed < len(packed):
+        pieces.append(state.decompress(packed[fed : fed + step], size))
+        fed += step
+    return b"".join(pieces)
+
+
+def inflate_from(codec: str, packed: Buffer, bit: int, window: bytes | None, size: int) -> bytes:
+    """Inflate `size` bytes from the block that starts `bit` bits into `packed`, or from a header if no window."""
+    if window is None:
+        state = inflater(codec)
+    else:
+        state = zlib_ng.decompressobj(-15, zdict=window)
+        state.decompress(_lead_in(bit, packed[0]))
+        packed = packed[1:]
+    pieces = [state.decompress(packed, size)]
+    trailer = 0 if window is None else TRAILER_SIZES[codec]
+    while (size := size - len(pieces[-1])) and state.eof:
+        rest, trailer = state.unused_data[trailer:].lstrip(b"\0"), 0
+        state = inflater(codec)
+        pieces.append(state.decompress(rest, size))
+    return b"".join(pieces)
+
+
+def _lead_in(bit: int, first_byte: int) -> bytes:
+    """`first_byte`, with empty deflate blocks before it that run on into its low `bit` bits.
+
+    Python's zlib cannot start inside a byte, and shifting the data would misalign its stored blocks.
+    """
+    fields: list[tuple[int, int]] = []  # Each is a value and its width in bits.
+    if bit % 2:
+        # A dynamic block of 93 bits. Its 19 code-length codes give one bit each to "a run of zeros" and to "1".
+        fields += [(0b100, 3), (0, 5), (0, 5), (15, 4), *((int(place in (2, 17)), 3) for place in range(19))]
+        # 138 + 118 unused literals, a one-bit end code, a one-bit distance code, and the end.
+        fields += [(1, 1), (127, 7), (1, 1), (107, 7), (0, 1), (0, 1), (0, 1)]
+    while sum(width for _, width in fields) % 8 != bit:
+        fields += [(0b010, 3), (0, 7)]  # A fixed block that ends at once.
+    value = length = 0
+    for field, width in [*fields, (first_byte >> bit, 8 - bit)]:
+        value, length = value | field << length, length + width
+    return value.to_bytes(length // 8, "little")

@@ -1,0 +1,275 @@
+"""An edit as a list of shards to make, each from ranges of the sources, and its way to a commit."""
+
+import itertools
+import operator
+import os
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, SupportsIndex, TypeAlias
+
+import numpy as np
+
+from tfrfs.format.chunks import Packing
+from tfrfs.format.frames import Offsets
+from tfrfs.format.scan import Progress
+from tfrfs.index.sidecar import Sidecar
+from tfrfs.parallel import for_each, ordered_map
+from tfrfs.read.commit_records import manifest_at
+from tfrfs.read.listing import Entry, Listing, Sources
+from tfrfs.read.reader import positions_in
+from tfrfs.read.seeker import Seeker
+from tfrfs.read.shard import Shard, ShardSequence, cannot_seek
+from tfrfs.read.stream import ShardStream
+from tfrfs.storage.base import FileInfo, Location, Traits, after_publishing, cleaning_up
+from tfrfs.storage.resolve import Name, Target
+from tfrfs.storage.write_ids import is_running
+from tfrfs.write.commit import Commit
+from tfrfs.write.copying import NOTHING, copy_records
+from tfrfs.write.options import WriteOptions
+from tfrfs.write.output import Output
+from tfrfs.write.pattern import ShardPattern, Succession
+from tfrfs.write.publishing import ShardWrite, require_early
+from tfrfs.write.recovery import SideFolder, make_way
+from tfrfs.write.sharded_writer import ShardLimits
+
+Selection: TypeAlias = Iterable[SupportsIndex] | slice | Callable[[bytes], object]
+
+_INDEXES_AHEAD = 8
+
+
+class Cut(NamedTuple):
+    """Records `start` to `stop` of a shard, but for those in `drop`."""
+
+    shard: Shard
+    start: int
+    stop: int
+    drop: Offsets = NOTHING
+
+
+class Product(NamedTuple):
+    """One shard to make, in place of the version `before`. A source that cannot seek is given whole, as an `Entry`."""
+
+    location: Location
+    before: FileInfo | None
+    packing: Packing
+    sidecar: Sidecar | None
+    cuts: Sequence[Cut | Entry]
+
+
+class Outcome(NamedTuple):
+    """The URLs written, with their numbers of records, and those deleted."""
+
+    written: dict[str, int]
+    deleted: list[str]
+
+
+class Editor:
+    """Opens the sources of one edit, and carries it out. A source is replaced only at the version that was read."""
+
+    def __init__(
+        self,
+        src: Sources,
+        options: WriteOptions,
+        max_record_size: int | None,
+        progress: Progress,
+        *,
+        in_place: bool = False,
+        dry_run: bool = False,
+    ) -> None:
+        self._options, self._progress, self._dry_run = options, progress, dry_run
+        index = options.index if in_place else True
+        self._listing = Listing(src, options.resolver, index, max_record_size, to_change=True)
+        self._shards = ShardSequence(self._listing, progress, skip_streams=True)
+        self._streams = [entry for entry in self._listing.entries if entry.is_stream()]
+        self._sources: dict[Hashable, Shard] = {shard.entry.location.identity: shard for shard in self._shards.all}
+        self._loaded: dict[Shard, Seeker] = {}  # The last one, so that cutting up a sequential shard reads it once.
+
+    @property
+    def records(self) -> int:
+        for entry in self._streams:
+            raise cannot_seek(entry)
+        return self._shards.ends[-1]
+
+    def concat(self, dst: Target) -> Outcome:
+        whole = (Cut(shard, 0, shard.summary.records) for shard in self._shards.all)
+        return self._into_file(dst, [entry if entry.is_stream() else next(whole) for entry in self._listing.entries])
+
+    def split(self, pattern: Name, count: int | None, max_records: int | None, max_bytes: int | None) -> Outcome:
+        if (count is None) == (max_records is None and max_bytes is None):
+            raise ValueError("give either shards, or max_records or max_bytes")
+        if count is not None and operator.index(count) < 1:
+            raise ValueError(f"shards must be at least 1, not {count}")
+        if count is None:
+            bounds = [*self._starts_within(ShardLimits(max_records, max_bytes)), self.records]
+        else:
+            size, larger = divmod(self.records, count)
+            bounds = [number * size + min(number, larger) for number in range(count + 1)]
+        groups = [[Cut(*run) for run in self._shards.runs(*pair)] for pair in itertools.pairwise(bounds)]
+        return self._into_set(pattern, groups)
+
+    def select(self, indices: Selection) -> Offsets:
+        """The positions meant, ascending and distinct."""
+        if callable(indices):
+            records = itertools.chain.from_iterable(block.records() for block in self._shards.blocks(0, self.records))
+            return np.fromiter((number for number, record in enumerate(records) if indices(record)), np.int64)
+        given = np.arange(*indices.indices(self.records)) if isinstance(indices, slice) else indices
+        return np.unique(positions_in(given, self.records))
+
+    def remove(self, doomed: Offsets, dst: Target | None) -> Outcome:
+        drops = zip(self._shards.all, np.split(doomed, doomed.searchsorted(self._shards.ends[:-1])), strict=True)
+        cuts = [Cut(shard, 0, shard.summary.records, drop - shard.first) for shard, drop in drops]
+        affected = [cut for cut in cuts if len(cut.drop)]
+        threads = self._listing.scan_threads(cut.shard.entry for cut in affected)
+        for_each(lambda cut: cut.shard.confirm_index(self._progress), affected, threads)
+        if dst is None:
+            return self._in_place(affected)
+        name = os.fspath(dst) if isinstance(dst, str | os.PathLike) else ""
+        if "{shard" in name:
+            return self._into_set(name, [[cut] for cut in cuts])
+        place = self._options.resolver.locate(dst)
+        if name.endswith("/") or (name and place.store.is_folder(place.path)):
+            return self._into_folder(place.at(place.path.rstrip("/")), cuts)
+        return self._into_file(place, cuts)
+
+    def _starts_within(self, limits: ShardLimits) -> list[int]:
+        starts, size = [0], 0
+        for shard in self._shards.all:
+            offsets, start = shard.load(for_seeking=False).index.offsets, 0
+            while start < shard.summary.records:
+                fitting = limits.fitting(offsets[start:], shard.first + start - starts[-1], size)
+                size += offsets.item(start + fitting) - offsets.item(start)
+                start += fitting
+                if not fitting:
+                    starts.append(shard.first + start)
+                    size = 0
+        return starts
+
+    def _in_place(self, cuts: list[Cut]) -> Outcome:
+        if len(self._sources) < len(self._shards.all):
+            raise ValueError("a shard is listed twice, so positions in it are ambiguous")
+        products = []
+        for cut in cuts:
+            shard, packing = cut.shard, self._options.packing_like(cut.shard.summary, cut.shard.url)
+            products.append(Product(shard.entry.location, shard.source.info, packing, shard.entry.sidecar, [cut]))
+        outcome = self._publish_one(products[0]) if len(products) == 1 else self._publish_all(products, Commit())
+        if not self._dry_run:
+            with after_publishing(self._listing.entries[0].location, "but staged copies of its records may be left"):
+                self._erase_leftovers()
+        return outcome
+
+    def _into_file(self, dst: Target, cuts: Sequence[Cut | Entry]) -> Outcome:
+        location = self._options.resolver.locate_shard(dst)
+        self._listing.refuse_losing_partitions(location)
+        return self._publish_one(self._product(location, None, cuts))
+
+    def _into_folder(self, folder: Location, cuts: list[Cut]) -> Outcome:
+        names = [cut.shard.entry.name or cut.shard.entry.location.name for cut in cuts]
+        products = [self._product(folder.below(name), name, [cut]) for name, cut in zip(names, cuts, strict=True)]
+        if len({product.location.identity for product in products}) < len(products):
+            raise ValueError("this edit would write one file twice: is a source listed twice, or under two names?")
+        manifest = manifest_at(folder, "", names[0])
+        if not self._dry_run:
+            make_way([manifest, *(product.location for product in products)], self._options.resolver)
+
+        def replacing(product: Product) -> Product:
+            found = product.before or product.location.find()
+            if found and not product.before and self._options.mode == "x":
+                raise product.location.refusal("absent")
+            return product._replace(before=found)
+
+        def publish() -> None:
+            if self._options.index is True:
+                commit.add_manifest(manifest, listed, names)
+            commit.publish()
+
+        commit, listed = Commit(folder), manifest.find()
+        return self._publish_all(list(ordered_map(replacing, products, folder.store.concurrency)), commit, publish)
+
+    def _into_set(self, pattern: Name, groups: list[list[Cut]]) -> Outcome:
+        shards = ShardPattern(pattern, self._options, len(groups))
+        self._listing.refuse_losing_partitions(shards.location(0))
+        succession = Succession(shards, [shard.entry for shard in self._shards.all], recover=not self._dry_run)
+        products = [Product(*succession.target(number), cuts) for number, cuts in enumerate(groups)]
+        deleted = [change.target.url for change in succession.surplus(len(groups))]
+        commit = Commit(shards.root)
+        return self._publish_all(products, commit, lambda: succession.publish(commit))._replace(deleted=deleted)
+
+    def _product(self, location: Location, name: str | None, cuts: Sequence[Cut | Entry]) -> Product:
+        """The codec goes by the name, unless the file is a source: that is an edit in place, and keeps its codec."""
+        options, source = self._options, self._sources.get(location.identity)
+        keeps_codec = source and source.source.size and str(options.compression).lower() == "infer"
+        packing = (
+            options.packing_like(source.summary, source.url)
+            if source and keeps_codec
+            else options.packing(location.name)
+        )
+        others = [cut.shard.source for cut in cuts if isinstance(cut, Cut) and cut.shard is not source]
+        return Product(
+            location, source.source.info if source else None, packing, options.sidecar(location, name, others), cuts
+        )
+
+    def _publish_one(self, product: Product) -> Outcome:
+        location, expect = product.location, product.before or self._options.expect
+        require_early(location, expect)
+        if self._dry_run:
+            return Outcome({location.url: _count(product)}, [])
+        write = ShardWrite(
+            location.store.stage(location, expect, Traits(copies=True)), product.packing, product.sidecar
+        )
+        try:
+            self._fill(write.output, product)
+            self._shards.close()
+            write.publish()
+        except BaseException as error:
+            with cleaning_up(error):
+                write.abort()
+            raise
+        return Outcome({location.url: write.output.records}, [])
+
+    def _publish_all(
+        self, products: list[Product], commit: Commit, publish: Callable[[], None] | None = None
+    ) -> Outcome:
+        try:
+            if products and not self._dry_run:
+                for product in products:
+                    output = commit.open(*product[:4], copies=True)
+                    self._fill(output, product)
+                    commit.close(output)
+                self._shards.close()
+                (publish or commit.publish)()
+        except BaseException as error:
+            with cleaning_up(error):
+                commit.abort()
+            raise
+        return Outcome({product.location.url: _count(product) for product in products}, [])
+
+    def _fill(self, output: Output, product: Product) -> None:
+        def load(cut: Cut | Entry) -> Seeker | None:
+            return self._loaded.get(cut.shard) or cut.shard.load(for_seeking=False) if isinstance(cut, Cut) else None
+
+        threads = min(_INDEXES_AHEAD, self._shards.concurrency)
+        for cut, seeker in zip(product.cuts, ordered_map(load, product.cuts, threads, threads), strict=True):
+            if isinstance(cut, Entry):
+                for block in ShardStream(cut).blocks(progress=self._progress):
+                    output.add(block)
+            elif seeker:
+                copy_records(output, seeker, *cut[1:], self._progress)
+                self._loaded = {cut.shard: seeker}
+
+    def _erase_leftovers(self) -> None:
+        """What a writer staged before it died may hold the records that were just removed."""
+        for folder, names in self._listing.folders().items():
+            side = SideFolder(folder)
+            for write_id in side.abandoned():
+                if not ((is_running(write_id) is False or side.stages_any(write_id, names)) and side.clear(write_id)):
+                    staged = side.staged[write_id][0].url
+                    warnings.warn(
+                        f"{staged!r} may hold removed records: if its writer has died, run `tfrfs repair`", stacklevel=2
+                    )
+
+
+def _count(product: Product) -> int:
+    return sum(
+        cut.stop - cut.start - len(cut.drop) if isinstance(cut, Cut) else sum(map(len, ShardStream(cut).blocks()))
+        for cut in product.cuts
+    )

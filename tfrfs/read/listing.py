@@ -1,0 +1,291 @@
+"""From what the user wrote to the shards that it means, as they were at one moment between commits."""
+
+import contextlib
+import glob
+import itertools
+import operator
+import posixpath
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from tfrfs.errors import ConflictError, MissingShardError, UnfinishedError
+from tfrfs.format.detect import UNFINISHED_MARK
+from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
+from tfrfs.parallel import ordered_map, usable_cores
+from tfrfs.read import shard_names
+from tfrfs.read.commit_records import CommitRecords, folder_of, read_manifest
+from tfrfs.read.partitions import Partition, partition_of
+from tfrfs.read.shard_names import PassedOver
+from tfrfs.storage import retry
+from tfrfs.storage.base import FileInfo, Location
+from tfrfs.storage.resolve import Resolver, Target
+from tfrfs.storage.search import Search, is_listable_folder, search, stat_file
+from tfrfs.storage.write_ids import is_running
+
+_SPEC = re.compile(r"(.*)@0*([1-9]\d{0,6})(\.[^/@]*)?", re.DOTALL)
+_TRIES = 8  # Between them, a commit that is running gets about 2.5 seconds to end.
+_SCAN_MEMORY = 64 << 20
+_MEMORY_PER_SCAN = 32 << 20  # The most that a remote file's ranges in flight take.
+
+
+class Entry(NamedTuple):
+    """One version of a shard, and how to read it. Only a file object has no `info`.
+
+    `name` is its path below the folder or pattern that found it, and None if it was named outright.
+    """
+
+    location: Location
+    info: FileInfo | None
+    name: str | None = None
+    sidecar: Sidecar | None = None
+    max_record_size: int | None = None
+
+    @property
+    def key(self) -> tuple[str, object]:
+        """Equal in two listings if the shard has not changed."""
+        return self.location.path, self.info.version if self.info else id(self.location.store)
+
+    @property
+    def partition(self) -> Partition:
+        return partition_of(self.name or "")
+
+    def is_stream(self) -> bool:
+        """Whether it can be read only once, from its start."""
+        return (self.info or self.location.store.stat(self.location)).size is None
+
+
+Sources: TypeAlias = Target | Iterable[Target | Entry]
+
+
+@dataclass
+class _Found:
+    """What one source gave."""
+
+    source: Location
+    entries: list[Entry] = field(default_factory=list)
+    search: Search | None = None
+    passed_over: dict[str, str] = field(default_factory=dict)
+    problem: Exception | None = None
+
+
+class Listing:
+    """The shards of `src`. A list keeps its order, and each folder or pattern is sorted naturally.
+
+    Unless there are `problems`, no commit was part way through these shards after they were listed. So if each is
+    still at its listed version when it is opened, together they are one state of the dataset. One file by itself is
+    always whole, and is checked for commits only `to_change` it. A `lenient` listing raises none of its problems.
+    """
+
+    def __init__(
+        self,
+        src: Sources,
+        resolver: Resolver,
+        index: IndexOption = True,
+        max_record_size: int | None = None,
+        *,
+        to_change: bool = False,
+        lenient: bool = False,
+    ) -> None:
+        if hasattr(src, "take") and hasattr(src, "blocks"):
+            raise TypeError("expected files, not a Reader: pass what it was opened on, or give it to Writer.write_many")
+        if max_record_size is not None and operator.index(max_record_size) < 0:
+            raise ValueError(f"max_record_size cannot be negative, as {max_record_size} is")
+        is_one = isinstance(src, str | bytes | bytearray | memoryview) or hasattr(src, "read")
+        items = list(src) if isinstance(src, Iterable) and not is_one else [src]
+        self._sources = [item if isinstance(item, Entry) else resolver.locate(item) for item in items]  # type: ignore[arg-type]
+        if not self._sources:
+            raise ValueError("the list of sources is empty")
+        self.resolver, self._index, self._max_record_size = resolver, index, max_record_size
+        self._to_change, self._lenient = to_change, lenient
+        places = (source.location if isinstance(source, Entry) else source for source in self._sources)
+        self.concurrency = max(location.store.concurrency for location in places)
+        self.refresh()
+
+    def refresh(self) -> None:
+        """List again. A problem counts once it is seen twice, as a commit may have ended during the first listing."""
+        seen = None
+        for attempt in range(_TRIES):
+            self._list()
+            passing = [error for error in self.problems if isinstance(error, ConflictError | MissingShardError)]
+            running = any(isinstance(e, UnfinishedError) and is_running(e.commit) is not False for e in passing)
+            if not passing or (list(map(str, passing)) == seen and not running):
+                break
+            seen = list(map(str, passing))
+            retry.sleep(0.01 * 2**attempt * running)
+        if self.problems and not self._lenient:
+            raise self.problems[0]
+
+    @property
+    def searches(self) -> list[Search]:
+        return [found.search for found in self._found if found.search]
+
+    @property
+    def passed_over(self) -> list[PassedOver]:
+        return [
+            PassedOver(found.search.root.below(name).url, reason)
+            for found in self._found
+            if found.search
+            for name, reason in found.passed_over.items()
+        ]
+
+    def folders(self) -> dict[Location, list[str]]:
+        """Each folder that was searched or holds a shard, with the names of the shards in it."""
+        names: dict[tuple[object, str], list[str]] = defaultdict(list)
+        places = {(search.root.store, search.root.path): search.root for search in self.searches}
+        for location in (entry.location for entry in self.entries if entry.info and entry.info.size is not None):
+            folder, name = posixpath.split(location.path)
+            names[location.store, folder].append(name)
+            if (location.store, folder) not in places and location.store.has_sidecar(location):
+                places[location.store, folder] = location.at(folder)
+        return {folder: names[key] for key, folder in places.items()}
+
+    def refuse_losing_partitions(self, dst: Location) -> None:
+        """The values of `key=value` folders are in no record, so they last only if `dst` lies in such folders too."""
+        kept = partition_of(dst.path).items()
+        for entry in self.entries:
+            if lost := entry.partition.items() - kept:
+                raise ValueError(
+                    f"{entry.location.url}: {dst.url} would lose the partition column {min(lost)[0]!r}: write each "
+                    "partition's folder by itself or to Parquet, or list the files themselves to drop the column"
+                )
+
+    def scan_threads(self, entries: Iterable[Entry] | None = None) -> int:
+        """How many of these shards to pass over at once."""
+
+        def allowed(entry: Entry) -> int:
+            store = entry.location.store
+            memory = min(_MEMORY_PER_SCAN, 4 * ((entry.info and entry.info.size) or _MEMORY_PER_SCAN))
+            return min(store.concurrency, _SCAN_MEMORY // memory) if store.is_remote else min(usable_cores(), 8)
+
+        return min(map(allowed, self.entries if entries is None else entries), default=1)
+
+    def lost_shards(self) -> Iterator[tuple[Location, list[str], list[str]]]:
+        """Each manifest that lists shards which a search should have found and did not: those, and all that it lists.
+
+        A set of which nothing is left has been deleted.
+        """
+        for found, records in itertools.product(self.searches, self._records):
+            root, folder = found.root, records.folder
+            if not records.files or folder.store is not root.store or not f"{folder.path}/".startswith(root.path):
+                continue
+            way = posixpath.join(folder.path[len(root.path) :].lstrip("/"), "")
+            names = self._sorted_names[id(found)]
+            manifests = [
+                location
+                for location, prefix in records.manifests().items()
+                if "".join(names[(place := bisect_left(names, way + prefix)) : place + 1]).startswith(way + prefix)
+            ]
+            listed = ordered_map(lambda at: read_manifest(at, records.files[at.name]), manifests, self.concurrency)  # noqa: B023
+            for manifest, shards in zip(manifests, listed, strict=True):
+                absent = [name for name in shards if way + name not in found.files]
+                if len(absent) < len(shards) and (
+                    lost := [name for name in absent if found.covers(folder.below(name))]
+                ):
+                    yield manifest, lost, shards
+
+    def _list(self) -> None:
+        self._found = list(ordered_map(_find, self._sources, self.concurrency))
+        entries = [entry for found in self._found for entry in found.entries]
+        sidecars = sidecars_for([(entry.location, entry.name) for entry in entries], self._index, self.resolver)
+        self.entries = [
+            Entry(*e[:3], sidecar, self._max_record_size) for e, sidecar in zip(entries, sidecars, strict=True)
+        ]
+        self.problems: list[Exception] = []
+        folders = self.folders() if self._to_change or self.searches or len(entries) > 1 else {}
+        self._records = list(ordered_map(CommitRecords, folders, self.concurrency))
+        self._sorted_names = {id(found): sorted(found.files) for found in self.searches}
+        intents = {
+            intent.id: intent for records in self._records for intent in records.intents(folders[records.folder])
+        }
+        self.problems += [intent.error() for intent in intents.values()]
+        self.problems += [found.problem for found in self._found if found.problem]
+        for manifest, lost, shards in () if self.problems else self.lost_shards():
+            url = folder_of(manifest).url
+            advice = "put them back, or accept their loss with `tfrfs repair --forget-missing`"
+            self.problems.append(shard_names.missing_error(url, lost, len(lost), len(shards), advice))
+
+
+def _find(source: Location | Entry) -> _Found:
+    if isinstance(source, Entry):
+        return _Found(
+            source.location,
+            [source._replace(info=source.location.store.stat(source.location) if source.location.path else None)],
+        )
+    if not source.path and not source.store.has_sidecar(source):
+        return _Found(source, [Entry(source, None)])
+    if info := stat_file(source):
+        return _Found(source, [Entry(source, info)])
+    found = _Found(source)
+    try:
+        spec = _SPEC.fullmatch(source.path)
+        if spec and not is_listable_folder(source):
+            _find_numbered(found, spec[1], int(spec[2]), spec[3] or "")
+        else:
+            _find_by_search(found)
+    except (FileNotFoundError, ConflictError, ValueError) as error:
+        found.problem = error
+    return found
+
+
+def _find_by_search(found: _Found) -> None:
+    found.search = files = search(found.source)
+    with _while_listing(found.source):
+        shards, found.passed_over = shard_names.sort_out(files)
+        found.entries = _entries(files, shards)
+    shard_names.check_whole(found.source.url, files, shards, found.passed_over)
+    if not shards:
+        raise shard_names.no_data_error(found.source, files)
+
+
+def _find_numbered(found: _Found, stem: str, count: int, suffix: str) -> None:
+    root, stem = found.source.at(posixpath.dirname(stem)), posixpath.basename(stem)
+
+    def name(number: int) -> str:
+        return f"{stem}-{number:05d}-of-{count:05d}{suffix}"
+
+    pattern, files = f"{glob.escape(stem)}-*-of-{count:05d}{glob.escape(suffix)}", {}
+    with contextlib.suppress(PermissionError):
+        listed = root.store.glob(posixpath.join(glob.escape(root.path), pattern))
+        files = {posixpath.basename(path): info for path, info in listed.items()}
+    if not files:  # The store may have no listings, or refuse them.
+        with contextlib.closing(
+            ordered_map(lambda n: _stat(root.below(name(n))), range(count + 1), root.store.concurrency)
+        ) as infos:
+            files = {name(number): info for number, info in enumerate(itertools.takewhile(bool, infos))}
+        if (mark := files.get(name(count))) and root.below(name(count)).get(mark) == UNFINISHED_MARK:
+            raise UnfinishedError(found.source.url, "a change of its shards has not finished: run `tfrfs repair`", "")
+    numbers = (int(match[1]) for each in files if (match := re.match(r"-([0-9]{5,7})-", each[len(stem) :])))
+    present = {number for number in numbers if number < count and name(number) in files}
+    found.search = Search(root, pattern, files)
+    with _while_listing(found.source):
+        found.entries = _entries(found.search, list(map(name, sorted(present))))
+    if len(present) < count:
+        missing = (name(number) for number in range(count) if number not in present)
+        advice = f"fetch them, or read the rest through a glob, as {root.below(pattern).url}"
+        raise shard_names.missing_error(found.source.url, missing, count - len(present), count, advice)
+
+
+def _entries(found: Search, names: list[str]) -> list[Entry]:
+    def entry(name: str) -> Entry:
+        location = found.root.below(name)
+        return Entry(location, found.files[name] or location.store.stat(location), name)
+
+    return list(ordered_map(entry, names, 1 if all(found.files.values()) else found.root.store.concurrency))
+
+
+@contextlib.contextmanager
+def _while_listing(source: Location) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise MissingShardError(source.url, f"{error.filename} is listed, but is gone or is a broken link") from None
+
+
+def _stat(location: Location) -> FileInfo | None:
+    with contextlib.suppress(PermissionError):  # Without the right to list, stores answer so for a missing name.
+        return location.find()
+    return None

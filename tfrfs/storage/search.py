@@ -1,0 +1,82 @@
+"""The files that a name, folder or glob means, with no thought of which hold records."""
+
+import contextlib
+import fnmatch
+import glob
+import posixpath
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tfrfs.storage.base import SIDE_FOLDER, FileInfo, Location
+
+
+class Search(NamedTuple):
+    """`files` are by their path below `root`, in natural order. `pattern` is the glob there, and empty for a folder."""
+
+    root: Location
+    pattern: str
+    files: dict[str, FileInfo | None]
+
+    def covers(self, file: Location) -> bool:
+        """Whether this file would have been found, had it been there."""
+        below = f"{self.root.path.rstrip('/')}/" if self.root.path else ""
+        if file.store is not self.root.store or not file.path.startswith(below):
+            return False
+        return _matches(file.path[len(below) :].split("/"), self.pattern.split("/") if self.pattern else [])
+
+
+def stat_file(location: Location) -> FileInfo | None:
+    """The file of exactly this name, or None if the name has to be searched for."""
+    try:
+        return location.store.stat(location)
+    except (FileNotFoundError, IsADirectoryError):
+        return None
+    except PermissionError:
+        # A bucket policy may cover the files, but not the name of their folder or pattern.
+        is_pattern = re.search(r"[*[]|@\d", location.path) and "?" not in location.path
+        if is_pattern or (location.store.has_buckets and is_listable_folder(location)):
+            return None
+        raise
+
+
+def is_listable_folder(location: Location) -> bool:
+    with contextlib.suppress(PermissionError):
+        return location.store.is_folder(location.path)
+    return False
+
+
+def search(location: Location, as_folder: bool = False) -> Search:
+    store, path = location.store, location.path.rstrip("/") or location.path
+    if as_folder or not glob.has_magic(path) or store.is_folder(path):
+        return _named(location.at(path), "", store.files_under(path))
+    root = posixpath.dirname(path)
+    while glob.has_magic(root) and not store.is_folder(root):  # A folder that exists is not a pattern.
+        root = posixpath.dirname(root)
+    pattern = path[len(root) :]
+    matches = store.glob(glob.escape(root) + pattern)
+    files = {match: info for match, info in matches.items() if not match.endswith("/")}
+    for match in matches if "**" not in pattern else ():
+        if match.endswith("/") and not match.endswith(f"/{SIDE_FOLDER}/"):
+            files |= store.files_under(match[:-1])
+    return _named(location.at(root), pattern.lstrip("/"), files)
+
+
+def natural_order(path: str) -> tuple[list[list[str | int]], str]:
+    """A sort key under which part-2 comes before part-10."""
+    parts = (re.split(r"([0-9]+)", part) for part in path.split("/"))
+    return [[int(run) if place % 2 else run for place, run in enumerate(runs)] for runs in parts], path
+
+
+def _named(root: Location, pattern: str, files: dict[str, FileInfo | None]) -> Search:
+    found = {path[len(root.path) :].lstrip("/"): info for path, info in files.items()}
+    names = sorted((name for name in found if SIDE_FOLDER not in name.split("/")), key=natural_order)
+    return Search(root, pattern, {name: found[name] for name in names})
+
+
+def _matches(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    if not pattern or not parts:
+        return not pattern  # A folder that matches is taken whole.
+    if pattern[0] == "**":
+        return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts)))
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])

@@ -1,0 +1,290 @@
+"""The one protocol by which several files change together. docs/format.md gives its steps and their reasons."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeVar
+
+from tfrfs.errors import ConflictError, PartialWriteError
+from tfrfs.format.chunks import Packing
+from tfrfs.format.detect import UNFINISHED_MARK
+from tfrfs.index.sidecar import Sidecar, fingerprint_of
+from tfrfs.parallel import for_each
+from tfrfs.read.commit_records import CommitRecords, Intent, State, Step, encode_manifest, folder_of, is_record
+from tfrfs.storage import retry
+from tfrfs.storage.base import Expect, FileInfo, Location, Traits
+from tfrfs.storage.write_ids import WriteId
+from tfrfs.write.output import Output, output_to
+from tfrfs.write.publishing import publish_shard
+
+T = TypeVar("T")
+
+_AT_ONCE = 16  # Each move of a small object may hold it in memory.
+_WAITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)  # Seconds, for a concurrent commit to give way.
+
+
+class Change(NamedTuple):
+    """`target` gets the `staged` file, or with none is deleted. `before` is None for an addition.
+
+    A `before` with no version stands for a file that was to be replaced, and has been moved away.
+    """
+
+    target: Location
+    before: FileInfo | None
+    staged: Location | None = None
+    digest: str | None = None
+    sidecar: Sidecar | None = None
+    new_index: bytes | Location | None = None
+
+    @property
+    def expect(self) -> Expect:
+        return self.before if self.before and self.before.version else "absent"
+
+    def is_done(self) -> bool:
+        found = self.target.find()
+        return self.digest == (found and digest_of(self.target, found))
+
+
+class Commit:
+    """Files that change together. No file changes outside an intent that makes tfrfs's readers refuse the set, and
+    until the intent says `committed`, files are only added. So whoever finds an intent can always undo the commit,
+    or always finish it from the staged files.
+
+    Stage with `open` and `close`, or `add` a change, and then `publish`. After any error, `abort`.
+    """
+
+    def __init__(self, root: Location | None = None, commit_id: str | None = None) -> None:
+        """Files below `root` are staged in its side folder, and others beside their targets."""
+        self.id, self.root = commit_id or WriteId.new(), root
+        self.changes: list[Change] = []
+        self.marks: list[Location] = []  # These stop other programs while the commit runs.
+        self.success: Location | None = None  # This says, to other programs, that it has ended.
+        self.intents: list[Intent] = []
+        self._done: set[Location] = set()
+        self._open: dict[Output, Change] = {}
+        self._tag = WriteId.new()[-6:] if commit_id else ""  # Several processes stage for one such commit.
+
+    def open(
+        self, target: Location, before: FileInfo | None, packing: Packing, sidecar: Sidecar | None, copies: bool = False
+    ) -> Output:
+        staged = self.staging_place(target)
+        stage = staged.store.stage(staged, "anything", Traits(like=target if before else None, copies=copies))
+        output = output_to(stage, packing)
+        self._open[output] = Change(target, before, staged, sidecar=sidecar)
+        return output
+
+    def close(self, output: Output) -> None:
+        output.finish()
+        output.stage.publish()
+        index = output.encode_index() if self._open[output].sidecar else None
+        self.changes.append(self._open.pop(output)._replace(digest=output.fingerprint.encode().hex(), new_index=index))
+
+    def add_manifest(self, location: Location, before: FileInfo | None, names: Iterable[str]) -> None:
+        staged = location.temporary(self.id)
+        self.changes.append(Change(location, before, staged))
+        staged.put([encode_manifest(self.id, names)])
+        self.changes[-1] = self.changes[-1]._replace(digest=digest_of(staged))
+
+    def staging_place(self, target: Location) -> Location:
+        number = len(self.changes) + len(self._open)
+        return (self.root.below(target.name) if self.root else target).temporary(f"{self._tag}{number}-{self.id}")
+
+    def publish(self) -> None:
+        """Raises `PartialWriteError` if the commit is decided but unfinished. After any other error it is undone."""
+        try:
+            self._announce()
+            self._check()
+            self._each(lambda mark: mark.put([UNFINISHED_MARK], "absent"), self.marks)
+            self._each(self._apply, [change for change in self.changes if not change.before])
+            self.intents[0] = self.intents[0].advance(State.COMMITTED)
+        except BaseException as error:
+            if not self._is_committed_despite(error):
+                raise
+        try:
+            self.finish()
+        except BaseException as error:
+            partial = self._partial_error(error)
+            if isinstance(error, Exception):
+                raise partial from error
+            error.add_note(str(partial))
+            raise
+        finally:
+            self._release()
+
+    def abort(self) -> None:
+        """Delete what is staged, unless an intent still needs it."""
+        try:
+            with contextlib.ExitStack() as stack:
+                for output in self._open:
+                    stack.callback(output.abort)
+            if not self.intents:
+                self._unstage([*self.changes, *self._open.values()])
+        finally:
+            self._release()
+
+    def finish(self) -> None:
+        """Carry out a committed change. Any number of processes may, at once."""
+        rest = [change for change in self.changes if change.before]
+        if self.success and rest:
+            self.success.store.remove(self.success)
+        self._each(self._apply, [change for change in rest if change.staged])
+        self._each(self._delete, [change for change in rest if not change.staged])
+        if self.success:
+            self.success.put([])
+        self._withdraw(with_marks=True)
+
+    def undo(self, added: bool) -> None:
+        """Delete what is staged and, if files may have been `added`, those. The intent must rule out a commit."""
+        self._unstage(self.changes)
+
+        def take_back(change: Change) -> None:
+            if change.is_done():  # Or else it was never added, and any file of its name is someone else's.
+                self._delete(change._replace(before=change.target.find()))
+
+        self._each(take_back, [change for change in self.changes if added and not change.before])
+        self._withdraw(with_marks=added)
+
+    def _announce(self) -> None:
+        steps: dict[Location, list[Change]] = defaultdict(list, {self.root: []} if self.root else {})
+        for change in self.changes:
+            steps[folder_of(change.target)].append(change)
+        first, marks = next(iter(steps)), {mark.beside(): mark.name for mark in self.marks}
+        for folder in marks:
+            steps.setdefault(folder, [])
+        for folder, changes in steps.items():
+            folders = [folder.way_to(other) for other in (steps if folder == first else [first])]
+            success = self.success.name if self.success and folder == first else None
+            listed = [_step(folder, change) for change in changes]
+            self.intents.append(Intent(folder, self.id, folders, listed, marks.get(folder), success))
+        self.intents[0] = self.intents[0].put()
+        self._each(Intent.put, self.intents[1:])
+
+    def _check(self) -> None:
+        """Each commit announces itself before it lists the others, so of two that overlap, one sees the other."""
+        for wait in (*_WAITS, None):
+            if not (others := self._overlapping()):
+                break
+            if wait is None or any(other.id < self.id or other.state != State.ANNOUNCED for other in others):
+                raise ConflictError(
+                    others[0].folder.url, "another writer is changing these shards, so nothing was changed"
+                )
+            retry.sleep(wait)
+
+        def check(change: Change) -> None:
+            change.target.require(change.expect)
+            if change.before and change.staged and not change.staged.find():
+                raise _cleared(change)
+
+        self._each(check, self.changes)
+        self.intents[0] = self.intents[0].advance(State.CHECKED)
+
+    def _overlapping(self) -> list[Intent]:
+        found: list[Intent] = []
+        self._each(lambda ours: found.extend(CommitRecords(ours.folder).intents(ours.names, but=self.id)), self.intents)
+        return found
+
+    def _apply(self, change: Change) -> None:
+        target, staged = change.target, change.staged
+        assert staged is not None
+        move = functools.partial(target.store.move, staged, target, change.expect)
+        try:
+            if is_record(target):
+                move()
+            else:
+                index = change.new_index.get() if isinstance(change.new_index, Location) else change.new_index
+                publish_shard(target, change.expect, move, change.sidecar, index)
+        except (FileExistsError, FileNotFoundError, ConflictError):
+            if not change.is_done():  # Or else another process that finishes this commit was faster.
+                if not staged.find():
+                    raise _cleared(change) from None
+                raise
+            staged.store.remove(staged)
+        if isinstance(change.new_index, Location):
+            change.new_index.store.remove(change.new_index)
+        self._done.add(target)
+
+    def _delete(self, change: Change) -> None:
+        target = change.target
+        if change.before is None or not target.find():
+            return
+        remove = functools.partial(target.store.remove, target, change.before)
+        if is_record(target):
+            remove()
+        else:
+            publish_shard(target, change.before, remove, change.sidecar, None)
+        self._done.add(target)
+
+    def _is_committed_despite(self, error: BaseException) -> bool:
+        """Undo after an error, unless the decision was stored though its reply was lost."""
+        try:
+            ours = self.intents[0] if self.intents else None
+            first = ours and Intent.read(ours.folder, self.id)
+            if first := first and first.settle():
+                if first.state == State.COMMITTED:
+                    return isinstance(error, Exception)
+                self.undo(added=first.state == State.CHECKED)
+            elif ours and ours.state == State.CHECKED:  # Another process has finished or undone it.
+                if all(change.is_done() for change in self.changes):
+                    self.changes = []
+                    return True
+                self.undo(added=not self._is_superseded())  # A move may have landed after that.
+            else:
+                self.undo(added=False)
+        except Exception as failure:
+            error.add_note(f"Undoing failed too ({failure}): run `tfrfs repair`, and see what it did before you retry.")
+        return False
+
+    def _is_superseded(self) -> bool:
+        """Whether a later commit has taken these names over. Its files could equal ours."""
+        manifests = (change for change in self.changes if is_record(change.target) and not change.is_done())
+        versions = ((change.target.find(), change.before) for change in manifests)
+        return bool(self._overlapping()) or any(
+            now and now.version != (then and then.version) for now, then in versions
+        )
+
+    def _withdraw(self, with_marks: bool) -> None:
+        def unmark(mark: Location) -> None:
+            if (found := mark.find()) and found.size == len(UNFINISHED_MARK) and mark.get(found) == UNFINISHED_MARK:
+                mark.store.remove(mark)
+
+        self._each(unmark, self.marks if with_marks else [])
+        for intents in (self.intents[1:], self.intents[:1]):  # The first holds the decision, so it goes last.
+            self._each(lambda intent: intent.folder.store.remove(intent.location), intents)
+        for intent in self.intents[1:]:
+            intent.folder.store.remove_empty_folders(intent.folder.path, self.intents[0].folder.path)
+
+    def _unstage(self, changes: Sequence[Change]) -> None:
+        staged = [
+            file for change in changes for file in (change.staged, change.new_index) if isinstance(file, Location)
+        ]
+        self._each(lambda file: file.store.remove(file), staged)
+
+    def _partial_error(self, error: BaseException) -> PartialWriteError:
+        shards = [change for change in self.changes if not is_record(change.target)]
+        changed = [change.target.url for change in shards if change.target in self._done]
+        unchanged = [change.target.url for change in shards if change.target not in self._done]
+        return PartialWriteError(changed, unchanged, f"{type(error).__name__}: {error}")
+
+    def _each(self, action: Callable[[T], object], items: Sequence[T]) -> None:
+        places = [intent.folder for intent in self.intents] or [change.target for change in self.changes[:1]]
+        for_each(action, items, min(_AT_ONCE, max((place.store.concurrency for place in places), default=1)))
+
+    def _release(self) -> None:
+        if isinstance(self.id, WriteId):
+            self.id.release()
+
+
+def digest_of(location: Location, info: FileInfo | None = None) -> str:
+    with contextlib.closing(location.open(info)) as source:
+        return fingerprint_of(source).encode().hex()
+
+
+def _step(folder: Location, change: Change) -> Step:
+    name, staged = folder.way_to(change.target), folder.way_to(change.staged) if change.staged else None
+    indexed = bool(change.new_index and change.sidecar and change.sidecar.is_default)
+    return Step(name, change.before and repr(change.before.version), staged, change.digest, indexed)
+
+
+def _cleared(change: Change) -> ConflictError:
+    return ConflictError(change.target.url, "its staged data is gone: another job, or a repair, has cleared it")

@@ -1,0 +1,48 @@
+"""A write's keywords, checked once at the edge of the API."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tfrfs.format.chunks import Packing
+from tfrfs.format.index import Summary
+from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
+from tfrfs.storage.base import Expect, Location, Source
+from tfrfs.storage.resolve import Resolver
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    resolver: Resolver
+    mode: str
+    compression: str | None
+    level: int | None
+    chunk_size: int
+    single_member: bool
+    index: IndexOption
+
+    def __post_init__(self) -> None:
+        check_mode(self.mode)
+        self.packing("")  # A bad option should fail before a long scan.
+
+    @property
+    def expect(self) -> Expect:
+        """The precondition for a file that is not a source."""
+        return "anything" if self.mode == "w" else "absent"
+
+    def packing(self, name: str) -> Packing:
+        return Packing.choose(name, self.compression, self.level, self.chunk_size, self.single_member)
+
+    def packing_like(self, shard: Summary, url: str) -> Packing:
+        """For an edit in place, which keeps the shard's codec."""
+        return self.packing("").like(shard.codec, shard.layout, url, self.compression)
+
+    def sidecar(self, shard: Location, name: str | None = None, sources: Sequence[Source] = ()) -> Sidecar | None:
+        (sidecar,) = sidecars_for([(shard, name)], self.index, self.resolver)
+        if sidecar and self.index is not True:
+            sidecar.refuse_other_content(sources)
+        return sidecar
+
+
+def check_mode(mode: str) -> None:
+    if mode not in ("w", "x"):
+        raise ValueError(f"mode must be 'w' or 'x', not {mode!r}")

@@ -1,0 +1,157 @@
+"""The numbered shards that a pattern names, and which of the files already there a new set may replace or delete."""
+
+import contextlib
+import dataclasses
+import glob
+import os
+import posixpath
+import re
+import string
+import uuid
+from collections.abc import Sequence
+
+from tfrfs.errors import BadIndexError
+from tfrfs.format.chunks import Packing
+from tfrfs.format.detect import UNFINISHED_MARK
+from tfrfs.index.sidecar import Sidecar
+from tfrfs.parallel import ordered_map
+from tfrfs.read.commit_records import manifest_at, read_manifest
+from tfrfs.read.listing import Entry
+from tfrfs.read.shard_names import holds_records
+from tfrfs.storage.base import FileInfo, Location
+from tfrfs.storage.resolve import Name
+from tfrfs.write.commit import Change, Commit
+from tfrfs.write.options import WriteOptions
+from tfrfs.write.recovery import make_way
+
+
+class ShardPattern:
+    """The files that `pattern` names. It holds `{shard}`, and `{shards}` too where the total is known."""
+
+    def __init__(self, pattern: Name, options: WriteOptions, total: int | None = None) -> None:
+        pattern, self.total = os.fspath(pattern), total
+        if not isinstance(options.index, bool | str | os.PathLike):
+            raise TypeError("several shards need a folder for their indexes, not a file object")
+        index = options.index if isinstance(options.index, bool) else os.fspath(options.index).rstrip("/") + "/"
+        self.options = dataclasses.replace(options, index=index)
+        fields = {field for _, field, _, _ in string.Formatter().parse(pattern) if field is not None}
+        if "shard" not in fields or fields - {"shard", "shards" if total else "shard"}:
+            allowed = "{shard}, and may hold {shards}" if total else "{shard} and no other field"
+            raise ValueError(f"the pattern must hold {allowed}, as in 'train-{{shard:05d}}.gz'")
+        # Resolved now, so that a later change of the working folder moves no shard.
+        self._token = uuid.uuid4().hex
+        self._specs: list[str] = []
+        self._template = options.resolver.locate(pattern.format(shard=self, shards=total))
+        self._literals = self._template.path.split(self._token)
+        root, prefix = posixpath.split(self._literals[0])
+        self.root = self._template.at(root)
+        self.manifest = manifest_at(self.root, prefix, self.name_of(self.location(0)))
+
+    def __format__(self, spec: str) -> str:
+        self._specs.append(spec)
+        return self._token
+
+    def location(self, number: int) -> Location:
+        numbered = (format(number, spec) + after for spec, after in zip(self._specs, self._literals[1:], strict=True))
+        return self._template.at(self._literals[0] + "".join(numbered))
+
+    def name_of(self, location: Location) -> str:
+        return location.path[len(self.root.path) :].lstrip("/")
+
+    def existing(self) -> dict[int, Location]:
+        shape = re.compile(r" *([0-9]+) *".join(map(re.escape, self._literals)))
+        matches = map(shape.fullmatch, self.root.store.glob("*".join(map(glob.escape, self._literals))))
+        found = {
+            int(match[1]): match[0] for match in matches if match and self.location(int(match[1])).path == match[0]
+        }
+        return {number: self.root.at(found[number]) for number in sorted(found)}
+
+
+class Succession:
+    """A new set in place of what fits its pattern now. The commit fails if any of that changes meanwhile.
+
+    Only `sources`, at the versions that are read, and an earlier run's shards are deleted.
+    Anything else that fits is refused by name: on starting if that can be known then, and always before any change.
+    """
+
+    def __init__(self, pattern: ShardPattern, sources: Sequence[Entry], recover: bool = True) -> None:
+        self.pattern, self._options = pattern, pattern.options
+        self._existing = pattern.existing()
+        if recover and make_way(
+            [pattern.manifest, pattern.location(0), *self._existing.values()], self._options.resolver
+        ):
+            self._existing = pattern.existing()
+        self._manifest = pattern.manifest.find()
+        read = {entry.location.identity: entry.info for entry in sources if entry.info}
+        self._sources = {number for number, file in self._existing.items() if read and file.identity in read}
+        others = [number for number in self._existing if number not in self._sources]
+        if others and self._options.mode == "x":
+            raise self._existing[others[0]].refusal("absent")
+        found = ordered_map(self._inspect, others, pattern.root.store.concurrency)
+        self._versions = dict(zip(others, found, strict=True))
+        self._marks = {number for number, info in self._versions.items() if self._is_mark(number, info)}
+        self._versions |= {number: read[self._existing[number].identity] for number in self._sources}
+        listed = set(read_manifest(pattern.manifest, self._manifest) if self._manifest else ())
+        self._listed = {number for number, file in self._existing.items() if pattern.name_of(file) in listed}
+        for place, number in enumerate(() if self._marks else self._existing):  # A crash of 0.1.0 left gaps and a mark.
+            # With no manifest, as after another program's run, files that are numbered on from 0 may be replaced.
+            in_run = number == place or number < (pattern.total or 0)
+            is_replaceable = number in self._sources or not (self._listed or self._sources)
+            if not (number in self._listed or (in_run and is_replaceable)):
+                raise self._refusal(number)
+
+    def target(self, number: int) -> tuple[Location, FileInfo | None, Packing, Sidecar | None]:
+        """The place of a new shard, what it replaces, how it is packed, and the place of its index."""
+        location = self.pattern.location(number)
+        sidecar = self._options.sidecar(location, self.pattern.name_of(location))
+        return location, self._versions.get(number), self._options.packing(location.name), sidecar
+
+    def surplus(self, count: int) -> list[Change]:
+        """The deletions that a new set of `count` shards needs."""
+        numbers = [number for number in self._existing if number >= count]
+        known = ordered_map(self._may_delete, numbers, self.pattern.root.store.concurrency)
+        for number, is_known in zip(numbers, known, strict=True):
+            if not is_known:
+                raise self._refusal(number)
+        return [Change(location, before, sidecar=sidecar) for location, before, _, sidecar in map(self.target, numbers)]
+
+    def publish(self, commit: Commit) -> None:
+        """Complete a commit that holds the new shards, and publish it."""
+        pattern, count = self.pattern, len(commit.changes)
+        commit.changes += self.surplus(count)
+        if len(commit.changes) > 1:
+            commit.marks = [pattern.location(max([count - 1, *self._existing]) + 1)]
+        if self._options.index is True or self._manifest:  # Without sidecars, the folder is to stay free of `.tfrfs`.
+            names = (pattern.name_of(pattern.location(number)) for number in range(count))
+            commit.add_manifest(pattern.manifest, self._manifest, names)
+        commit.publish()
+
+    def _inspect(self, number: int) -> FileInfo:
+        file = self._existing[number]
+        info = file.store.stat(file)
+        if info.size is None or (info.size and not holds_records(file, info) and not self._is_mark(number, info)):
+            raise self._refusal(number, "is not a TFRecord file")
+        return info
+
+    def _is_mark(self, number: int, info: FileInfo) -> bool:
+        return info.size == len(UNFINISHED_MARK) and self._existing[number].get(info) == UNFINISHED_MARK
+
+    def _may_delete(self, number: int) -> bool:
+        if self._sources:  # The set is cut anew, and the records of any other shard would be lost.
+            return number in self._sources
+        if self._marks or number in self._listed:
+            return True
+        location, info, _, sidecar = self.target(number)
+        with contextlib.suppress(BadIndexError), contextlib.closing(location.open(info)) as source:
+            # Sets have no manifest if 0.1.0 wrote them, or if their indexes are kept elsewhere.
+            stored = sidecar and sidecar.open()
+            return bool(
+                stored and (stored.summary.version == 1 or not stored.sidecar.is_default) and stored.fits(source)
+            )
+        return False
+
+    def _refusal(self, number: int, what: str = "is not known to be from an earlier run") -> ValueError:
+        advice = "move or delete it, or choose another pattern"
+        return ValueError(
+            f"{self._existing[number].url} fits the pattern, but {what}, so nothing was changed: {advice}"
+        )
