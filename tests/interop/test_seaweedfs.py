@@ -11,21 +11,21 @@ import pytest
 
 import tfrfs
 from tests.reference import make_records, noise, write
-from tfrfs.storage import s3
+from tfrfs.storage.s3_upload import S3Upload
 
 SIZES = {"one request": noise(3, 100), "multipart": noise(7, 1 << 20)}
 
 
 def overtake(monkeypatch, rival):
     """Let a rival publish after our last look, so that only the server's precondition can stop us."""
-    real = s3._Upload._publish
+    real = S3Upload._publish
 
     def publish(self):
         monkeypatch.undo()
         rival()
         return real(self)
 
-    monkeypatch.setattr(s3._Upload, "_publish", publish)
+    monkeypatch.setattr(S3Upload, "_publish", publish)
 
 
 @pytest.mark.parametrize("records", [[], *SIZES.values()], ids=len)
@@ -61,13 +61,13 @@ def test_a_shard_made_by_copying_can_be_copied_again(seaweed):
 
 
 def test_a_source_replaced_before_the_server_copies_it(seaweed, monkeypatch):
-    url, real = write(seaweed / "a", SIZES["multipart"], **seaweed.kw), s3._Upload._copy_part
+    url, real = write(seaweed / "a", SIZES["multipart"], **seaweed.kw), S3Upload._copy_part
 
     def copy_part(*args):
         write(url, noise(7, 1 << 20, seed=1), **seaweed.kw)
         return real(*args)
 
-    monkeypatch.setattr(s3._Upload, "_copy_part", copy_part)
+    monkeypatch.setattr(S3Upload, "_copy_part", copy_part)
     with pytest.raises(tfrfs.ConflictError):
         tfrfs.concat(url, seaweed / "b", **seaweed.kw)
     assert (seaweed.names(), seaweed.pending_uploads()) == ([".tfrfs/a.idx", "a"], [])

@@ -11,7 +11,7 @@ import pytest
 import tfrfs
 from tests.reference import SUFFIXES, framed, make_records, noise, write
 from tests.servers import wait_until
-from tfrfs.storage import gcs as gcs_store
+from tfrfs.storage import gcs_upload, s3_upload
 from tfrfs.storage import s3 as s3_store
 from tfrfs.storage.base import FileInfo, Location, Traits
 from tfrfs.storage.objects import PreconditionFailed
@@ -68,14 +68,14 @@ def test_shards_open_concurrently(s3, monkeypatch):
 
 
 def test_parts_upload_concurrently(s3, monkeypatch):
-    three_at_once, real = threading.Barrier(3, timeout=60), s3_store._Upload._upload_part
-    monkeypatch.setattr(s3_store._Upload, "_upload_part", lambda *args: (three_at_once.wait(), real(*args))[1])
+    three_at_once, real = threading.Barrier(3, timeout=60), s3_upload.S3Upload._upload_part
+    monkeypatch.setattr(s3_upload.S3Upload, "_upload_part", lambda *args: (three_at_once.wait(), real(*args))[1])
     write(s3 / "a", noise(14, MIB), **s3.kw)
     assert s3.get("a") == framed(noise(14, MIB))
 
 
 def test_parts_grow_so_that_the_limit_never_binds():
-    sizes = [s3_store.part_size(number) for number in range(1, 10_001)]
+    sizes = [s3_upload.part_size(number) for number in range(1, 10_001)]
     assert sizes == sorted(sizes) and sizes[0] >= 5 * MIB and sizes[-1] <= 5 << 30
     assert sum(sizes) > 5 << 40
     assert sum(size for size in sizes if size <= 16 * MIB) > 100 << 30
@@ -87,9 +87,9 @@ def test_a_source_over_5_gib_is_copied_in_legal_ranges(s3, monkeypatch):
 
     def request(self, method, path, **parameters):
         copied.extend([parameters["CopySourceRange"]] if method == "upload_part_copy" else [])
-        return {"UploadId": "u", "CopyPartResult": {"ETag": "e"}}
+        return {"UploadId": "u", "ETag": "etag", "Size": size}
 
-    monkeypatch.setattr(s3_store.S3Store, "request", request)
+    monkeypatch.setattr(s3_store.S3Store, "request_once", request)
     size = (11 << 30) + 3
     stage = location.store.stage(location, "anything", Traits(copies=True))
     stage.copy(Location(location.store, "bkt/huge", "").open(FileInfo(size, "etag")), 0, size)
@@ -97,7 +97,7 @@ def test_a_source_over_5_gib_is_copied_in_legal_ranges(s3, monkeypatch):
     ranges = sorted(tuple(map(int, span.removeprefix("bytes=").split("-"))) for span in copied)
     assert (ranges[0][0], ranges[-1][1]) == (0, size - 1)
     assert all(before[1] + 1 == after[0] for before, after in itertools.pairwise(ranges))
-    assert all(5 * MIB <= last - first + 1 <= 5 << 30 for first, last in ranges)
+    assert all(5 * MIB <= last - first + 1 <= 69 * MIB for first, last in ranges)
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
@@ -216,7 +216,7 @@ def test_an_overwrite_needs_neither_conditions_nor_the_right_to_read(s3, watched
 
 
 def test_a_slow_writer_leaves_the_later_ones_index_alone(s3, monkeypatch):
-    real = s3_store._Upload._publish
+    real = s3_upload.S3Upload._publish
 
     def publish_and_be_overtaken(self):
         version = real(self)
@@ -224,7 +224,7 @@ def test_a_slow_writer_leaves_the_later_ones_index_alone(s3, monkeypatch):
         write(s3 / "a", [b"later"], **s3.kw)
         return version
 
-    monkeypatch.setattr(s3_store._Upload, "_publish", publish_and_be_overtaken)
+    monkeypatch.setattr(s3_upload.S3Upload, "_publish", publish_and_be_overtaken)
     write(s3 / "a", [b"earlier"] * 2, **s3.kw)
     assert tfrfs.info(s3 / "a", **s3.kw)[0].indexed and list(tfrfs.Reader(s3 / "a", **s3.kw)) == [b"later"]
 
@@ -265,7 +265,10 @@ def test_hadoop_urls_and_options_by_protocol(s3, gcs):
 
 @pytest.mark.parametrize("backend", ["s3", "gcs"])
 def test_an_edit_that_rivals_built_on_is_no_conflict_though_its_reply_was_lost(request, monkeypatch, backend):
-    place, stage = request.getfixturevalue(backend), {"s3": s3_store._Upload, "gcs": gcs_store._ComposeStage}[backend]
+    place, stage = (
+        request.getfixturevalue(backend),
+        {"s3": s3_upload.S3Upload, "gcs": gcs_upload.GcsComposition}[backend],
+    )
     url, real = write(place / "a", [b"old"], **place.kw), stage._publish
 
     def publish_and_fail_on_the_retry(self):

@@ -15,6 +15,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _QUICK_TRIES = 3
+_RETRIED = "An earlier try of this request had failed."
 _log = logging.getLogger("tfrfs.retry")
 _log.addHandler(logging.NullHandler())
 _jitter = random.SystemRandom()  # Forked workers would share a seeded generator, and retry in step.
@@ -60,12 +61,16 @@ class UnreachableError(ConnectionError):
     """No connection could be made to a server that has never answered. That is most likely a wrong address."""
 
 
+class ExpiredError(PermissionError):
+    """The credentials were refused, and the next try gets new ones. If those are refused too, waiting will not help."""
+
+
 class Backoff:
     """The waits of one request."""
 
     def __init__(self) -> None:
         self._policy = _policy or _default_policy()
-        self._tries = 0
+        self._tries = self._quick_tries = 0
         self._spent = 0.0
         self._resumed: float | None = None
 
@@ -73,10 +78,11 @@ class Backoff:
         """Sleep until the next try, or raise `error` if there is to be none."""
         policy = self._policy
         self._tries += 1
+        self._quick_tries += isinstance(error, UnreachableError | ExpiredError)
         self._spent += 0 if self._resumed is None else time.monotonic() - self._resumed
         left = policy.patience - self._spent
         asked = _seconds(getattr(error, "retry_after", None))
-        if left <= asked or (isinstance(error, UnreachableError) and self._tries >= _QUICK_TRIES):
+        if left <= asked or self._quick_tries >= _QUICK_TRIES:
             error.add_note(f"Gave up after {self._tries} {'try' if self._tries == 1 else 'tries'}.")
             raise error
         ceiling = min(policy.longest_wait, policy.first_wait * 2 ** min(self._tries - 1, 64))
@@ -87,14 +93,24 @@ class Backoff:
 
 
 def retrying(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Call `fn`, and again under the policy while it raises ConnectionError or TimeoutError. Never nest these."""
+    """Call `fn`, and again under the policy while it raises an error that may pass. Never nest these."""
     backoff = None
     while True:
         try:
             return fn(*args, **kwargs)
-        except (ConnectionError, TimeoutError) as error:
+        except (ConnectionError, TimeoutError, ExpiredError) as error:
             backoff = backoff or Backoff()
             backoff.wait(error)
+        except Exception as error:
+            if backoff:
+                error.add_note(_RETRIED)
+            raise
+
+
+def may_have_acted(error: BaseException) -> bool:
+    """Whether the server may have carried out a request for which `retrying` raised `error`."""
+    was_retried = _RETRIED in getattr(error, "__notes__", ())
+    return was_retried or (isinstance(error, ConnectionError | TimeoutError) and type(error) is not UnreachableError)
 
 
 def sleep(seconds: float) -> None:
@@ -104,7 +120,7 @@ def sleep(seconds: float) -> None:
 
 def status_error(status: int, detail: str, url: str, retry_after: str | None = None) -> OSError:
     """The built-in error for an HTTP status."""
-    if status in (408, 429, 500, 502, 503, 504):
+    if status in (408, 429, 500, 502, 503, 504) or 520 <= status <= 524:  # The last five are Cloudflare's.
         return TransientError(errno.EIO, f"HTTP {status} {detail}", url, retry_after)
     number = {401: errno.EACCES, 403: errno.EACCES, 404: errno.ENOENT, 410: errno.ENOENT}.get(status, errno.EIO)
     return OSError(number, f"HTTP {status} {detail}", url)  # It picks a subclass by the number.
@@ -122,5 +138,8 @@ def _seconds(retry_after: str | None) -> float:
     """The header holds a number of seconds or a date."""
     if not retry_after or retry_after.strip().isdecimal():
         return float(retry_after or 0)
-    date = email.utils.parsedate_tz(retry_after)
-    return max(0, email.utils.mktime_tz(date) - time.time()) if date else 0
+    try:
+        date = email.utils.parsedate_tz(retry_after)
+        return max(0, email.utils.mktime_tz(date) - time.time()) if date else 0
+    except (ValueError, OverflowError):
+        return 0
