@@ -12,8 +12,8 @@ demo: .venv/.base
 test: .venv/.test
 	$(BIN)/pytest -n auto --ignore tests/interop $(ARGS)
 
-# SeaweedFS comes from conda-forge unless `weed` is on the PATH. Spark needs Java 17.
-interop: .venv/.test .venv/.interop seaweedfs
+# The servers are installed in .tools. Spark needs Java 17.
+interop: .venv/.test .venv/.interop seaweedfs azurite openssh
 	$(BIN)/pytest tests/interop $(ARGS)
 
 lint: .venv/.test .venv/.interop .venv/.lint
@@ -32,9 +32,19 @@ sweep: .venv/.test
 fuzz: .venv/.test .venv/.fuzz
 	$(BIN)/python -m tests.fuzz $(or $(ARGS),-max_total_time=120)
 
-.PHONY: seaweedfs
+.PHONY: seaweedfs azurite openssh
 seaweedfs:
 	@command -v weed >/dev/null || test -x .tools/bin/weed || micromamba create -y -q -p $(CURDIR)/.tools -c conda-forge seaweedfs
+
+# Azurite 3.37 copies blocks on the server, and needs a newer Node.js than many systems have.
+azurite: seaweedfs
+	@command -v azurite-blob >/dev/null || test -x .tools/azurite/bin/azurite-blob || { \
+	  micromamba create -y -q -p $(CURDIR)/.tools/azurite -c conda-forge "nodejs>=22" && \
+	  PATH="$(CURDIR)/.tools/azurite/bin:$$PATH" npm install --global --prefix $(CURDIR)/.tools/azurite \
+	    --ignore-scripts --no-audit --no-fund --loglevel error azurite@3.37.0; }
+
+openssh: seaweedfs
+	@test -x .tools/openssh/libexec/sftp-server || micromamba create -y -q -p $(CURDIR)/.tools/openssh -c conda-forge openssh
 
 .venv/.base: pyproject.toml
 	$(PYTHON) -m venv .venv

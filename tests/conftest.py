@@ -84,6 +84,16 @@ class Place:
         return [upload["Key"] for upload in uploads if self.root.rpartition("/")[2] in upload["Key"]]
 
 
+class ArrowPlace(Place):
+    """A local folder, reached through a bare pyarrow filesystem."""
+
+    @property
+    def kw(self):
+        import pyarrow.fs
+
+        return {"filesystem": pyarrow.fs.LocalFileSystem()}
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of outside test files: `corpus` and `bad-inputs`."""
@@ -110,6 +120,22 @@ def seaweed_options():
         pytest.skip("SeaweedFS is not installed")
     with servers.seaweedfs() as options:
         yield options
+
+
+@pytest.fixture(scope="session")
+def azurite():
+    if not servers.find_tool("azurite-blob", "azurite"):
+        pytest.skip("Azurite is not installed")
+    with servers.azurite() as endpoint_and_key:
+        yield endpoint_and_key
+
+
+@pytest.fixture(scope="session")
+def sftp_server():
+    if not servers.find_sftp_server():
+        pytest.skip("OpenSSH's sftp-server is not installed")
+    with servers.openssh() as address_and_options:
+        yield address_and_options
 
 
 @pytest.fixture
@@ -141,6 +167,21 @@ def gcs(gcs_options):
 @pytest.fixture
 def seaweed(seaweed_options):
     return Place(f"s3://{servers.BUCKET}/{uuid.uuid4().hex}", seaweed_options)
+
+
+@pytest.fixture
+def azure(azurite):
+    return Place(f"az://{servers.BUCKET}/{uuid.uuid4().hex}", servers.azure_options(*azurite))
+
+
+@pytest.fixture
+def sftp(sftp_server, tmp_path):
+    return Place(f"{sftp_server[0]}{tmp_path}", sftp_server[1])
+
+
+@pytest.fixture
+def arrow(tmp_path):
+    return ArrowPlace(str(tmp_path))
 
 
 @pytest.fixture(params=["local", "memory", "other", "s3", "gcs"])

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import getpass
 import os
 import shutil
 import socket
@@ -143,24 +142,22 @@ def azurite():
         yield endpoint, key
 
 
+def find_sftp_server():
+    return shutil.which("sftp-server", path=f"{TOOLS}/openssh/libexec:/usr/lib/openssh:/usr/libexec")
+
+
 @contextlib.contextmanager
-def openssh(*sftp_arguments):
-    """The address of OpenSSH's SFTP server, run as this user with throwaway keys, and storage options for it."""
-    port, sshd = free_port(), Path(find_tool("sshd", "openssh"))
+def openssh(*arguments):
+    """The address of OpenSSH's SFTP server, and storage options with a throwaway key for it."""
+    import paramiko
+
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("host", "user"):
-            command = [find_tool("ssh-keygen", "openssh"), "-q", "-t", "ed25519", "-N", "", "-f", f"{folder}/{name}"]
-            subprocess.run(command, check=True)
-        subsystem = " ".join(["internal-sftp", *sftp_arguments])
-        settings = [
-            *(f"ListenAddress 127.0.0.1:{port}", f"HostKey {folder}/host", f"AuthorizedKeysFile {folder}/user.pub"),
-            *("AuthenticationMethods publickey", "StrictModes no", "PidFile none", "DisableForwarding yes"),
-            *(f"Subsystem sftp {subsystem}", f"ForceCommand {subsystem}", "PermitUserRC no", "MaxStartups 100"),
-        ]
-        Path(folder, "config").write_text("\n".join(settings))
-        with running([sshd, "-D", "-e", "-f", f"{folder}/config"], port):
-            options = {"username": getpass.getuser(), "key_filename": f"{folder}/user"}
-            yield f"sftp://127.0.0.1:{port}", options | {"allow_agent": False, "look_for_keys": False}
+        paramiko.ECDSAKey.generate().write_private_key_file(key := f"{folder}/key")
+        command = [sys.executable, Path(__file__).with_name("ssh_server.py"), port, key, find_sftp_server()]
+        with running([*command, *arguments], port):
+            options = {"username": "test", "key_filename": key, "allow_agent": False, "look_for_keys": False}
+            yield f"sftp://127.0.0.1:{port}", options
 
 
 @contextlib.contextmanager

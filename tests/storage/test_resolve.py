@@ -7,6 +7,7 @@ from pathlib import Path
 
 import fsspec
 import pytest
+from fsspec.implementations.arrow import HadoopFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
 
 import tfrfs
@@ -42,6 +43,13 @@ def test_a_url_with_one_slash_has_no_host(scheme, folder):
     assert list(fsspec.filesystem(scheme).store) == ["/mnt/a"]
     assert list(tfrfs.read(Path(f"{scheme}:///mnt/a"))) == RECORDS
     assert os.listdir(folder) == []
+
+
+def test_a_query_is_part_of_the_name_unless_it_is_an_option(scheme, monkeypatch):
+    assert Resolver().locate(f"{scheme}:///part-?#1").path == "/part-?#1"
+    kind = fsspec.get_filesystem_class(scheme)
+    monkeypatch.setattr(kind, "_get_kwargs_from_urls", staticmethod(HadoopFileSystem._get_kwargs_from_urls))
+    assert Resolver().locate(f"{scheme}:///a?replication=2").path == "/a"
 
 
 @pytest.mark.parametrize("where", ["s3", "gcs", "memory"])

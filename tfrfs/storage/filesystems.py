@@ -79,10 +79,17 @@ class Handle:
         self._pid = os.getpid()
 
 
+def options_in(kind: Any, url: str) -> dict[str, Any]:
+    """The options that a kind of filesystem takes from a URL, such as its host."""
+    options = kind._get_kwargs_from_urls(url)
+    return {key: value for key, value in options.items() if key not in ("url_query", "url_fragment")}
+
+
 def path_in(fs: Any, name: str) -> str:
-    """The filesystem's own form of a URL or path."""
-    # Some filesystems leave a name with "::" unnormalised, taking it for a chain.
-    return str(fs._strip_protocol(name.replace("::", "\0"))).replace("\0", "::")
+    """The filesystem's own form of a URL or path. Some would take "::" for a chain, or cut a name at "?" or "#"."""
+    has_query = "?" in name and options_in(fs, name) != options_in(fs, name.partition("?")[0])
+    hidden = name.replace("::", "\0").replace("#", "\1").replace("?", "?" if has_query else "\2")
+    return str(fs._strip_protocol(hidden)).replace("\0", "::").replace("\1", "#").replace("\2", "?")
 
 
 def as_os_error(error: Exception, url: str, has_answered: bool) -> OSError:

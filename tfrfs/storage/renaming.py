@@ -25,7 +25,7 @@ class RenamingStore(TreeStore):
     """Stages a file and moves it, under a lock file where the filesystem has an exclusive create.
 
     No answer of the filesystem is trusted: a stat confirms the staged size, and then the move. At every moment the old
-    or the new content is whole under some name. Subclasses refine `create`, `create_exclusively` and `rename`.
+    or the new content is whole under some name.
     """
 
     def create(self, path: str, like: str) -> Any:
@@ -42,6 +42,9 @@ class RenamingStore(TreeStore):
             file.write(content)
             return True
         return False
+
+    def write_to(self, file: Any, content: bytes) -> None:
+        file.write(content)
 
     def rename(self, path: str, target: str, overwrite: bool) -> None:
         """It may refuse an existing target, with or without an error."""
@@ -171,7 +174,7 @@ class _TemporaryFileStage(Stage):
             store.make_parent(self._temporary)
             self._needs_removal = True
             self._file = store.request(self.location.url, store.create, self._temporary.path, self._like.path)
-        store.attempt(self.location.url, self._file.write, content)  # No retry: part of it may have been written.
+        store.attempt(self.location.url, store.write_to, self._file, content)  # No retry: a part may have gone.
         self._size += len(content)
 
     def finish(self) -> None:

@@ -95,6 +95,8 @@ class Resolver:
     def _by_url(self, url: str, protocol: str) -> Location:
         import fsspec
 
+        from tfrfs.storage.filesystems import options_in
+
         family = _family(protocol)
         if family in _EXTRAS:
             require(*_EXTRAS[family])
@@ -117,7 +119,7 @@ class Resolver:
             configured = options.get("config_kwargs") or fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             options["config_kwargs"] = {"max_pool_connections": _S3_CONNECTIONS, **configured}
         try:
-            fs = kind(**kind._get_kwargs_from_urls(url) | options)
+            fs = kind(**options_in(kind, url) | options)
         except TypeError as error:
             raise TypeError(f"{redact(url)}: the storage options do not fit this filesystem: {error}") from None
         return self._on(fs, url)

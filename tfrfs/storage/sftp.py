@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import socket
 import stat
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,6 +18,8 @@ class SftpStore(RenamingStore):
             if not self._is_connected():  # fsspec would go on handing out this filesystem, dead.
                 self.fs.client.close()
                 self.fs._connect()
+            with contextlib.suppress(AttributeError, OSError):  # Otherwise most requests wait 40 ms. Not all are TCP.
+                self.fs.client.get_transport().sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             try:
                 return action(*args, **kwargs)
             except Exception as error:
@@ -60,23 +63,25 @@ class SftpStore(RenamingStore):
 
     def rename(self, path: str, target: str, overwrite: bool) -> None:
         ftp = self.fs.ftp
-        try:
-            old = ftp.stat(target) if overwrite else None
-        except FileNotFoundError:
-            old = None
-        if not overwrite:
-            ftp.rename(path, target)  # The protocol's own rename refuses an existing target.
-            return
-        # A version is a size and a time in whole seconds, so a replacement must not share the old file's second.
-        if old and ftp.stat(path).st_mtime <= old.st_mtime:
+        if overwrite:
+            # A version is a size and a time in whole seconds, so a replacement must not share the old file's second.
             with contextlib.suppress(OSError):
-                ftp.utime(path, (old.st_mtime + 1, old.st_mtime + 1))
-        try:
-            ftp.posix_rename(path, target)
-        except OSError as error:
-            if error.errno:
-                raise
-            ftp.rename(path, target)  # The server may lack that extension.
+                if (later := ftp.stat(target).st_mtime + 1) > ftp.stat(path).st_mtime:
+                    ftp.utime(path, (later, later))
+            with contextlib.suppress(OSError):  # The server may lack this extension.
+                ftp.posix_rename(path, target)
+                return
+        ftp.rename(path, target)  # The protocol's own rename refuses an existing target.
+
+    def read_range(self, path: str, start: int, stop: int) -> bytes:
+        with self.fs.open(path, "rb") as file:
+            return b"".join(file.readv([(start, stop - start)]))  # `read` waits for each 32 kB before asking for more.
+
+    def write_to(self, file: Any, content: bytes) -> None:
+        # The last byte collects every reply. Left waiting, they would be lost to the next user of the connection.
+        for pipelined, part in ((True, content[:-1]), (False, content[-1:])):
+            file.set_pipelined(pipelined)
+            file.write(part)
 
     def _is_connected(self) -> bool:
         channel = self.fs.ftp.get_channel()

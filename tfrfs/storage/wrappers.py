@@ -50,6 +50,9 @@ class WrapperStore(Store):
     def is_folder(self, path: str) -> bool:
         return self.inner.is_folder(path)
 
+    def remove_empty_folders(self, folder: str, root: str) -> None:
+        self.inner.remove_empty_folders(folder, root)
+
     def has_sidecar(self, location: Location) -> bool:
         return self.inner.has_sidecar(self.unwrap(location))
 
