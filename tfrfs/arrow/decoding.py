@@ -3,12 +3,13 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Collection, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from tfrfs.arrow.columns import convert, first_misfit, kind_of
+from tfrfs.arrow.partitions import check_feature, typed
 from tfrfs.arrow.survey import Key, Survey, feature_names
 from tfrfs.errors import ExampleError
 from tfrfs.format.frames import Block
@@ -41,7 +42,12 @@ def decode_blocks(
 
     Each of the `expected` columns must be in at least one record, if there are any.
     """
-    assembler = _Assembler(schema, strict=strict)
+    try:
+        assembler = _Assembler(schema, strict=strict)
+    except TypeError:  # No feature fits some column, but a folder's value may, as a date does.
+        first = list(itertools.islice(blocks := iter(blocks), 1))
+        assembler = _Assembler(schema, strict=strict, folder_keys=first[0].partition if first else ())
+        blocks = itertools.chain(first, blocks)
     scanner = _scanner(None if strict else [key.name for key in assembler.columns])
 
     def decode(block: Block) -> list[tuple["Scan", pa.RecordBatch]]:
@@ -100,7 +106,7 @@ def _expecting(
     for scan, batch in decoded:
         held.append(batch)
         if unseen:
-            unseen = {key: name for key, name in unseen.items() if key not in scan.survey.features}
+            unseen = {key: name for key, name in unseen.items() if not scan.has(key)}
             records, size, url = records + len(batch), size + max(scan.size, batch.nbytes), url or scan.start.url
         while held and (size >= SAMPLE_SIZE or not unseen):
             yield held.popleft()
@@ -115,12 +121,12 @@ def _expecting(
 class _Assembler:
     """Fits scans to a schema."""
 
-    def __init__(self, schema: pa.Schema, *, strict: bool, sampled: bool = False) -> None:
+    def __init__(self, schema: pa.Schema, *, strict: bool, sampled: bool = False, folder_keys: Collection[str] = ()) -> None:
         self._schema, self._strict, self._sampled = schema, strict, sampled
         self.columns = {Key.of(column): column for column in schema}
         if len(self.columns) < len(schema):
             raise ValueError(f"two columns stand for the same feature among {schema.names}")
-        self._kinds = {key: kind_of(column) for key, column in self.columns.items()}
+        self._kinds = {key: _kind_of(column, folder_keys) for key, column in self.columns.items()}
         self._types = {key: (column.type, column.nullable) for key, column in self.columns.items()}
 
     def batch(self, scan: "Scan") -> pa.RecordBatch:
@@ -130,8 +136,13 @@ class _Assembler:
         return pa.RecordBatch.from_arrays([self._array(scan, key) for key in self.columns], schema=self._schema)
 
     def _check(self, scan: "Scan") -> None:
-        features = scan.survey.features
-        for key, found in features.items():
+        unlisted = f"is not in the records sampled for the schema: {_REMEDY}" if self._sampled else "has no column"
+        for key in scan.partition if self._strict else ():
+            if key not in self.columns:
+                raise ExampleError(unlisted, *scan.start, key.name)
+        for key, found in scan.survey.features.items():
+            if key in scan.partition:
+                continue
             if key in self._kinds:
                 for kind, place in found.kinds.items():
                     if kind != self._kinds[key]:
@@ -140,16 +151,15 @@ class _Assembler:
                             reason = f"had no kind in the records sampled for the schema: {_REMEDY}"
                         raise ExampleError(reason, *place, key.name)
             elif self._strict:
-                reason = (
-                    f"is not in the records sampled for the schema: {_REMEDY}" if self._sampled else "has no column"
-                )
-                raise ExampleError(reason, *found.first, key.name)
-            elif (twin := Key(key.name, not key.is_list)) in self.columns and twin not in features:
+                raise ExampleError(unlisted, *found.first, key.name)
+            elif (twin := Key(key.name, not key.is_list)) in self.columns and not scan.has(twin):
                 # Left alone, this column would be null throughout.
                 what = "a feature list, which needs a list of lists" if key.is_list else "not a feature list"
                 raise ExampleError(f"is {what}, but its column is {self.columns[twin].type}", *found.first, key.name)
 
     def _array(self, scan: "Scan", key: Key) -> pa.Array:
+        if key in scan.partition:
+            return self._folder_array(scan, key)
         lists, (wanted, nullable) = scan.arrays.get(key), self._types[key]
         if lists is None:
             if nullable:
@@ -164,12 +174,31 @@ class _Assembler:
                 return values
             if lengths and lengths[0] == lengths[1] and pa.list_(values.type, lengths[0]) == wanted:
                 return pa.Array.from_buffers(wanted, len(lists), [None], children=[values])
-        attempt = functools.partial(convert, column=self.columns[key], is_list=key.is_list)
-        try:
-            return attempt(lists)
-        except ValueError as error:
-            row, reason = first_misfit(attempt, lists, error)
-        raise ExampleError(reason, scan.start.url, scan.start.record + row, key.name)
+        return _by_row(functools.partial(convert, column=self.columns[key], is_list=key.is_list), lists, scan, key)
+
+    def _folder_array(self, scan: "Scan", key: Key) -> pa.Array:
+        text = scan.partition[key]
+        if (found := scan.survey.features.get(key)) and found.kind(key.name):
+            _by_row(functools.partial(check_feature, text=text), scan.arrays[key], scan, key)
+        return pa.repeat(typed(text, self.columns[key], scan.start.url), scan.survey.records)
+
+
+def _kind_of(column: pa.Field, folder_keys: Collection[str]) -> str | None:
+    try:
+        return kind_of(column)
+    except TypeError:
+        if column.name in folder_keys:
+            return None
+        raise
+
+
+def _by_row(attempt: Callable[[pa.Array], pa.Array], lists: pa.Array, scan: "Scan", key: Key) -> pa.Array:
+    """What `attempt` makes of a feature. If it fails, the error names the first record at fault."""
+    try:
+        return attempt(lists)
+    except ValueError as error:
+        row, reason = first_misfit(attempt, lists, error)
+    raise ExampleError(reason, scan.start.url, scan.start.record + row, key.name)
 
 
 def _scan(

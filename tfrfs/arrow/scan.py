@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -34,6 +35,11 @@ class Scan:
     size: int  # The larger of the bytes read and the bytes decoded.
     survey: Survey
     arrays: dict[Key, pa.Array]
+    partition: dict[Key, str | None]
+
+    def has(self, key: Key) -> bool:
+        """Whether a record or a folder gives a value for this key."""
+        return key in self.survey.features or key in self.partition
 
 
 class _Irregular(Exception):
@@ -89,7 +95,9 @@ class Scanner:
                 room *= 2  # Each try starts over, so there must be few.
                 continue
             room = _STRANGERS_AT_ONCE * self._discovers
-            scan = Scan(Place(part.url, part.first), len(data), Survey(len(part)), {})
+            survey = Survey(len(part), {}, Counter(dict.fromkeys(part.partition, len(part))))
+            partition = {Key(name, False): text for name, text in part.partition.items()}
+            scan = Scan(Place(part.url, part.first), len(data), survey, {}, partition)
             self._add_features(scan, data, names.keys[0], spans[0])
             if has_lists:
                 self._add_feature_lists(scan, data, names.keys[1], spans[1])

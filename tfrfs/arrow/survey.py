@@ -1,5 +1,6 @@
 """What a set of records holds, and the Arrow schema that follows from it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
@@ -79,10 +80,12 @@ class Survey:
 
     records: int = 0
     features: dict[Key, FeatureSurvey] = field(default_factory=dict)
+    partitions: Counter[str] = field(default_factory=Counter)  # The records below each key of a `key=value` folder.
 
     def merge(self, later: "Survey") -> Self:
         """Add the survey of later records to this one, and return this one."""
         self.records += later.records
+        self.partitions.update(later.partitions)
         for key, found in later.features.items():
             self.features[key] = self.features[key].merge(found) if key in self.features else found
         return self
@@ -100,12 +103,13 @@ class Survey:
             raise ExampleError(reason, next(reversed(self.features.values())).first.url)
 
     def column_name(self, key: Key) -> str:
-        """A feature's own name, but `name[]` for a feature list that shares its name with a context feature."""
-        marked = key.is_list and (Key(key.name, False) in self.features or key.name.endswith(_LIST_MARK))
+        """A feature's own name, but `name[]` for a feature list that shares it with a feature or folder key."""
+        is_shared = Key(key.name, False) in self.features or key.name in self.partitions
+        marked = key.is_list and (is_shared or key.name.endswith(_LIST_MARK))
         return key.name + _LIST_MARK * marked
 
     def schema(self, columns: Sequence[str] | None = None, *, scalars: bool = False) -> pa.Schema:
-        """A list column for each feature, sorted by name, or for each of `columns`.
+        """A list column for each feature, sorted by name, then a string column for each folder key; or `columns`.
 
         With `scalars`, a feature that always has one value gets a plain column. A feature that never has a kind is a
         list of nulls.
@@ -116,11 +120,14 @@ class Survey:
         if columns is not None and not self.records:
             return pa.schema([(name, pa.list_(pa.null())) for name in columns])
         fields = []
-        for name in keys if columns is None else columns:
+        for name in {**keys, **self.partitions} if columns is None else columns:
+            if name in self.partitions and not (name in keys and self.features[keys[name]].kinds):
+                fields.append((name, pa.string()))
+                continue
             if name not in keys:
                 raise ValueError(
                     f"none of the {self.records:,} records scanned has the feature {name!r}: "
-                    "check its name, or pass a schema if it is rare"
+                    "check its name with `tfrfs schema`, or pass a schema if it is rare"
                 )
             key = keys[name]
             found = self.features[key]

@@ -7,7 +7,7 @@ import json
 import math
 import sys
 from collections.abc import Generator, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import numpy as np
@@ -16,6 +16,7 @@ from tfrfs.cli import console, options
 from tfrfs.errors import ExampleError
 from tfrfs.format.example import Feature, FeatureLists, Features, decode_sequence
 from tfrfs.format.floats import float_text
+from tfrfs.format.folder_values import check_agreement
 from tfrfs.format.frames import Block
 from tfrfs.read.listing import Entry
 from tfrfs.read.stream import read_blocks
@@ -39,7 +40,7 @@ _showing = options.stack(
 def head(src: Any, count: int, as_json: bool | None, full: bool, **reading: Any) -> None:
     """Print the first records, decoded if they are Examples or SequenceExamples."""
     with contextlib.closing(read_blocks(src, **reading)) as blocks:
-        _show(itertools.islice(_records_in(blocks), count), as_json, full)
+        _show(itertools.islice(_rows_in(blocks), count), as_json, full)
 
 
 @click.command()
@@ -49,7 +50,7 @@ def head(src: Any, count: int, as_json: bool | None, full: bool, **reading: Any)
 def cat(src: Any, as_json: bool | None, full: bool, **reading: Any) -> None:
     """Print every record, decoded if it is an Example or SequenceExample."""
     with contextlib.closing(read_blocks(src, **reading)) as blocks:
-        _show(_records_in(blocks), as_json, full)
+        _show(_rows_in(blocks), as_json, full)
 
 
 @click.command()
@@ -69,13 +70,16 @@ def schema(src: Any, sample: int | None, as_json: bool, **reading: Any) -> None:
         found = survey.features[key]
         counts = {"lengths": found.lengths, "steps": found.steps, "present": found.present, "kindless": found.kindless}
         features.append({"name": key.name, "feature_list": key.is_list, "kinds": list(found.kinds), **counts})
-        share = f"{found.present:,} ({found.present * 1000 // survey.records / 10:g}%)"
+        share = _share(found.present, survey.records)
         kinds, kindless = ", ".join(found.kinds) or "-", f"{found.kindless:,}"
         table.append([console.printable(key.name), kinds, _span(found.lengths), _span(found.steps), share, kindless])
+    partitions = [{"name": name, "present": present} for name, present in survey.partitions.items()]
+    for name, present in survey.partitions.items():
+        table.append([console.printable(name), "folder", "1", "-", _share(present, survey.records), "0"])
     widths = [min(_WIDEST, max(map(len, column))) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     summary = f"{console.counted(len(features), 'feature')} in {console.counted(survey.records, 'record')}"
-    console.report(as_json, {"records": survey.records, "features": features}, *lines, summary)
+    console.report(as_json, {"records": survey.records, "features": features, "partitions": partitions}, *lines, summary)
 
 
 def is_parquet(name: object) -> bool:
@@ -107,17 +111,17 @@ def convert_to_parquet(entries: list[Entry], dst: str, mode: str, scalars: bool,
     from tfrfs.arrow.decoding import survey_blocks
     from tfrfs.arrow.parquet import write_parquet
 
-    location, shards = Resolver(reading["storage_options"]).locate(dst), entries
+    location = Resolver(reading["storage_options"]).locate(dst)
     once = any(entry.is_stream() for entry in entries)
     if once and scalars:
         raise click.UsageError("--scalars reads the records twice, so they cannot come from a pipe")
 
     def read() -> Any:
         if once:
-            return tfrfs.arrow.read(shards, **reading)
-        survey = survey_blocks(read_blocks(shards, **reading))
+            return tfrfs.arrow.read(entries, **reading)
+        survey = survey_blocks(read_blocks(entries, **reading))
         survey.check_density()
-        return tfrfs.arrow.read(shards, schema=survey.schema(scalars=scalars), **reading)
+        return tfrfs.arrow.read(entries, schema=survey.schema(scalars=scalars), **reading)
 
     return write_parquet(location, read, "anything" if mode == "w" else "absent")
 
@@ -129,33 +133,54 @@ def _reporting(blocks: Iterable[Block], progress: Any) -> Generator[Block, None,
         yield block
 
 
+def _share(present: int, records: int) -> str:
+    return f"{present:,} ({present * 1000 // records / 10:g}%)"
+
+
 def _span(ends: tuple[int, int] | None) -> str:
     return "-" if ends is None else " to ".join(f"{end:,}" for end in dict.fromkeys(ends))
 
 
-def _records_in(blocks: Iterable[Block]) -> Generator[bytes, None, None]:
+class _Row(NamedTuple):
+    record: bytes
+    block: Block
+    number: int  # In its shard.
+
+
+def _rows_in(blocks: Iterable[Block]) -> Generator[_Row, None, None]:
     for block in blocks:
-        yield from block.records()
+        for number, record in enumerate(block.records(), block.first):
+            yield _Row(record, block, number)
 
 
-def _show(records: Iterable[bytes], as_json: bool | None, full: bool) -> None:
+def _show(rows: Iterable[_Row], as_json: bool | None, full: bool) -> None:
     as_json = not sys.stdout.isatty() if as_json is None else as_json
-    for number, record in enumerate(records):
+    for number, row in enumerate(rows):
         try:
-            message = decode_sequence(record)
+            message = decode_sequence(row.record)
         except ExampleError:
             message = None
-        sys.stdout.write(_as_json(record, message) if as_json else _as_text(number, record, message, full))
+        sys.stdout.write(_as_json(row, message) if as_json else _as_text(number, row, message, full))
 
 
-def _as_json(record: bytes, message: tuple[Features, FeatureLists] | None) -> str:
+def _as_json(row: _Row, message: tuple[Features, FeatureLists] | None) -> str:
     data: dict[str, Any]
     if message is None:
-        value = _json_string(record)
+        value = _json_string(row.record)
         data = {"text": value} if isinstance(value, str) else value
+        if row.block.partition:
+            data["partition"] = dict(row.block.partition)
     else:
         context, lists = message
         data = {name: _json_values(context[name]) for name in sorted(context)}
+        for key, text in row.block.partition.items():
+            if (feature := context.get(key)) is None:
+                data[key] = text
+                continue
+            try:
+                check_agreement(text, feature if isinstance(feature, list) else feature.tolist())
+            except ValueError as error:
+                raise ExampleError(str(error), row.block.url, row.number, key) from None
         if lists:
             steps = {name: list(map(_json_values, lists[name])) for name in sorted(lists)}
             data = {"context": data, "feature_lists": steps}
@@ -180,13 +205,14 @@ def _json_string(value: bytes) -> str | dict[str, str]:
         return {"base64": base64.b64encode(value).decode()}
 
 
-def _as_text(number: int, record: bytes, message: tuple[Features, FeatureLists] | None, full: bool) -> str:
-    lines = [f"record {number}, {console.counted(len(record), 'byte')}"]
-    if message is None:
-        return f"{lines[0]}, not an Example\n  {_text_string(record, full)}\n"
-    context, lists = message
-    names = {name: console.printable(name) for name in [*context, *lists]}
+def _as_text(number: int, row: _Row, message: tuple[Features, FeatureLists] | None, full: bool) -> str:
+    context, lists = message or ({}, {})
+    names = {name: console.printable(name) for name in [*row.block.partition, *context, *lists]}
     width = min(_WIDEST, max(map(len, names.values()), default=0))
+    lines = [f"record {number}, {console.counted(len(row.record), 'byte')}" + ", not an Example" * (message is None)]
+    lines += [f"  {names[key]:{width}}  folder {text!r}" for key, text in row.block.partition.items()]
+    if message is None:
+        lines.append(f"  {_text_string(row.record, full)}")
     lines += [f"  {names[name]:{width}}  {_text_values(context[name], full)}" for name in sorted(context)]
     for name, steps in sorted(lists.items()):
         shown = steps if full else steps[:_MOST_STEPS]
