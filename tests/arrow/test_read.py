@@ -249,6 +249,12 @@ def test_streams_and_readers_are_sources(numbered):
     assert tfrfs.arrow.read(Pipe()).read_all() == tfrfs.arrow.read_table(Pipe()) == table
     with tfrfs.Reader(numbered) as reader:
         assert tfrfs.arrow.read_table(reader[10:4000]) == table[10:4000]
+        for option in ({"index": False}, {"max_record_size": 0}, {"on_corrupt": print}):
+            with pytest.raises(TypeError, match="already has its options"):
+                tfrfs.arrow.read(reader, **option)
+    for function in (tfrfs.arrow.read, tfrfs.arrow.read_table, tfrfs.arrow.infer_schema):
+        with pytest.raises(tfrfs.TFRecordError, match="max_record_size"):
+            function(numbered, max_record_size=10)
 
 
 def test_other_records_and_damage_are_named(tmp_path):

@@ -18,5 +18,6 @@ def test_we_read_what_tensorflow_wrote(tmp_path, case):
     path, records = str(tmp_path / "a"), CASES[case]
     tf.data.experimental.TFRecordWriter(path, "SNAPPY").write(tf.data.Dataset.from_tensor_slices(records))
     assert list(tfrfs.read(path)) == list(tfrfs.Reader(path)) == records
-    assert tfrfs.build_index(path)[0].compression == "tensorflow-snappy"
+    (info,) = tfrfs.build_index(path)
+    assert (info.compression, info.compression_type) == ("tensorflow-snappy", "SNAPPY")
     assert tfrfs.Reader(path)[-1] == records[-1]

@@ -121,7 +121,9 @@ def _expecting(
 class _Assembler:
     """Fits scans to a schema."""
 
-    def __init__(self, schema: pa.Schema, *, strict: bool, sampled: bool = False, folder_keys: Collection[str] = ()) -> None:
+    def __init__(
+        self, schema: pa.Schema, *, strict: bool, sampled: bool = False, folder_keys: Collection[str] = ()
+    ) -> None:
         self._schema, self._strict, self._sampled = schema, strict, sampled
         self.columns = {Key.of(column): column for column in schema}
         if len(self.columns) < len(schema):

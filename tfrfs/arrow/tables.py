@@ -11,10 +11,12 @@ from tfrfs.arrow.decoding import decode_blocks, decode_sampled, rebatch, survey_
 from tfrfs.arrow.encoding import encode_batches, encode_records, with_range_index
 from tfrfs.format.example import record_bytes
 from tfrfs.format.frames import BLOCK_SIZE, OVERHEAD, Block, Buffer
+from tfrfs.format.scan import OnCorrupt
+from tfrfs.index.sidecar import IndexOption
 from tfrfs.read.listing import Sources
 from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read_blocks
-from tfrfs.storage.resolve import Target
+from tfrfs.storage.resolve import StorageOptions, Target
 from tfrfs.write.sharded_writer import ShardedWriter
 from tfrfs.write.writer import Writer
 
@@ -26,11 +28,15 @@ def read(
     columns: Sequence[str] | None = None,
     schema: pa.Schema | None = None,
     allow_missing: Sequence[str] = (),
-    **options: Any,
+    on_corrupt: OnCorrupt = None,
+    max_record_size: int | None = None,
+    index: IndexOption = True,
+    storage_options: StorageOptions = None,
+    filesystem: Any = None,
 ) -> pa.RecordBatchReader:
     """Stream Examples or SequenceExamples as Arrow batches of `batch_size` rows, or of about 1 MiB of records.
 
-    `src` and `options`, such as `storage_options`, are as for `tfrfs.read`, and `src` may also be a `Reader`.
+    `src` and the keywords from `on_corrupt` on are as for `tfrfs.read`, and `src` may also be a `Reader`.
 
     With no `schema`, every column is a list, and the first 48 MiB decide which there are: a feature that first appears
     later raises `ExampleError`. A `schema` chooses the features and their types, and `columns` picks among them. A
@@ -38,7 +44,8 @@ def read(
     """
     if batch_size is not None and operator.index(batch_size) < 1:
         raise ValueError(f"batch_size must be positive, not {batch_size}")
-    schema, batches = _decode(_blocks_in(src, options), columns, schema, allow_missing, whole=False)
+    blocks = _blocks_in(src, on_corrupt, max_record_size, index, storage_options, filesystem)
+    schema, batches = _decode(blocks, columns, schema, allow_missing, whole=False)
     return pa.RecordBatchReader.from_batches(schema, rebatch(batches, batch_size) if batch_size else batches)
 
 
@@ -48,10 +55,15 @@ def read_table(
     columns: Sequence[str] | None = None,
     schema: pa.Schema | None = None,
     allow_missing: Sequence[str] = (),
-    **options: Any,
+    on_corrupt: OnCorrupt = None,
+    max_record_size: int | None = None,
+    index: IndexOption = True,
+    storage_options: StorageOptions = None,
+    filesystem: Any = None,
 ) -> pa.Table:
     """Load all of `src`, as `read` would, but with a column for every feature, however late it first appears."""
-    schema, batches = _decode(_blocks_in(src, options), columns, schema, allow_missing, whole=True)
+    blocks = _blocks_in(src, on_corrupt, max_record_size, index, storage_options, filesystem)
+    schema, batches = _decode(blocks, columns, schema, allow_missing, whole=True)
     return pa.Table.from_batches(batches, schema)
 
 
@@ -61,7 +73,11 @@ def infer_schema(
     columns: Sequence[str] | None = None,
     scalars: bool = False,
     sample: int | None = None,
-    **options: Any,
+    on_corrupt: OnCorrupt = None,
+    max_record_size: int | None = None,
+    index: IndexOption = True,
+    storage_options: StorageOptions = None,
+    filesystem: Any = None,
 ) -> pa.Schema:
     """Scan every record, or only the first `sample`, for the schema that holds their features.
 
@@ -70,7 +86,7 @@ def infer_schema(
     if sample is not None and operator.index(sample) < 1:
         raise ValueError(f"sample must be positive, not {sample}")
     columns = _checked(columns)
-    blocks = first_records(_blocks_in(src, options), sample)
+    blocks = first_records(_blocks_in(src, on_corrupt, max_record_size, index, storage_options, filesystem), sample)
     return survey_blocks(blocks, columns).schema(columns, scalars=scalars)
 
 
@@ -170,11 +186,27 @@ def _checked(columns: Sequence[str] | None, keyword: str = "columns") -> list[st
     return names
 
 
-def _blocks_in(src: Sources | Reader, options: dict[str, Any]) -> Iterable[Block]:
+def _blocks_in(
+    src: Sources | Reader,
+    on_corrupt: OnCorrupt,
+    max_record_size: int | None,
+    index: IndexOption,
+    storage_options: StorageOptions,
+    filesystem: Any,
+) -> Iterable[Block]:
     if not isinstance(src, Reader):
-        return read_blocks(src, **options)
-    if options:
-        raise TypeError(f"a Reader already has its options, so it takes no {next(iter(options))}")
+        return read_blocks(
+            src,
+            on_corrupt=on_corrupt,
+            max_record_size=max_record_size,
+            index=index,
+            storage_options=storage_options,
+            filesystem=filesystem,
+        )
+    if index is not True or any(
+        option is not None for option in (on_corrupt, max_record_size, storage_options, filesystem)
+    ):
+        raise TypeError("a Reader already has its options: give them to tfrfs.Reader, or pass its files instead")
     return src.blocks()
 
 

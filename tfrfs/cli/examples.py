@@ -79,7 +79,9 @@ def schema(src: Any, sample: int | None, as_json: bool, **reading: Any) -> None:
     widths = [min(_WIDEST, max(map(len, column))) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     summary = f"{console.counted(len(features), 'feature')} in {console.counted(survey.records, 'record')}"
-    console.report(as_json, {"records": survey.records, "features": features, "partitions": partitions}, *lines, summary)
+    console.report(
+        as_json, {"records": survey.records, "features": features, "partitions": partitions}, *lines, summary
+    )
 
 
 def is_parquet(name: object) -> bool:
@@ -167,9 +169,8 @@ def _as_json(row: _Row, message: tuple[Features, FeatureLists] | None) -> str:
     data: dict[str, Any]
     if message is None:
         value = _json_string(row.record)
-        data = {"text": value} if isinstance(value, str) else value
-        if row.block.partition:
-            data["partition"] = dict(row.block.partition)
+        folders = {"partition": dict(row.block.partition)} if row.block.partition else {}
+        data = {**({"text": value} if isinstance(value, str) else value), **folders}
     else:
         context, lists = message
         data = {name: _json_values(context[name]) for name in sorted(context)}
