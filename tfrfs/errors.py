@@ -2,6 +2,7 @@
 
 import errno
 import importlib
+import warnings
 from types import ModuleType
 
 
@@ -133,6 +134,15 @@ class PartialWriteError(TFRecordError):
     def __str__(self) -> str:
         counts = f"{len(self.changed):,} shards are changed and {len(self.unchanged):,} not yet"
         return f"stopped part way ({self.cause}): {counts}; do not repeat it, but run `tfrfs repair` to finish it"
+
+
+def printable(text: str) -> str:
+    """Text from a file or its name, in a form that cannot act on a terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), RuntimeWarning, stacklevel=2)
 
 
 def require(module: str, extra: str) -> ModuleType:

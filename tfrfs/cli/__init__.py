@@ -3,11 +3,13 @@
 import os
 import signal
 import sys
+import warnings
 from typing import Any
 
 import click
 
 from tfrfs.cli import console, editing, examples, inspecting, producing
+from tfrfs.errors import printable
 
 
 class _Commands(click.Group):
@@ -25,7 +27,7 @@ class _Commands(click.Group):
         except (Exception, KeyboardInterrupt) as error:
             if ctx.params["debug"]:
                 raise
-            click.echo(f"tfrfs: {console.printable(console.one_line(error))}", err=True)
+            click.echo(f"tfrfs: {printable(console.one_line(error))}", err=True)
             sys.exit(130 if isinstance(error, KeyboardInterrupt) else console.FAILED)
 
 
@@ -44,6 +46,7 @@ def cli(debug: bool) -> None:
 def main() -> None:
     # Ending by an exception lets a write in progress clean up.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    warnings.formatwarning = lambda message, *_: f"tfrfs: {message}\n"
     cli(prog_name="tfrfs")
 
 

@@ -8,14 +8,12 @@ from typing import Any
 
 import click
 
+from tfrfs.errors import printable
 from tfrfs.format.scan import Progress
+from tfrfs.index.sidecar import NotAnIndex
 
 FAILED = 1
 DATA_LOST = 3
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def report(as_json: bool, data: Any, *lines: str, dst: object = None) -> None:
@@ -37,7 +35,7 @@ def one_line(error: BaseException) -> str:
     message = str(error) or type(error).__name__
     if isinstance(error, OSError) and error.strerror:
         message = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
-    if isinstance(error, FileExistsError):
+    if isinstance(error, FileExistsError) and not isinstance(error, NotAnIndex):
         message += "; pass --overwrite to replace it"
     return "; ".join([message, *getattr(error, "__notes__", [])])
 

@@ -13,7 +13,7 @@ import click
 import numpy as np
 
 from tfrfs.cli import console, options
-from tfrfs.errors import ExampleError
+from tfrfs.errors import ExampleError, printable
 from tfrfs.format.example import Feature, FeatureLists, Features, decode_sequence
 from tfrfs.format.floats import float_text
 from tfrfs.format.folder_values import check_agreement
@@ -72,10 +72,10 @@ def schema(src: Any, sample: int | None, as_json: bool, **reading: Any) -> None:
         features.append({"name": key.name, "feature_list": key.is_list, "kinds": list(found.kinds), **counts})
         share = _share(found.present, survey.records)
         kinds, kindless = ", ".join(found.kinds) or "-", f"{found.kindless:,}"
-        table.append([console.printable(key.name), kinds, _span(found.lengths), _span(found.steps), share, kindless])
+        table.append([printable(key.name), kinds, _span(found.lengths), _span(found.steps), share, kindless])
     partitions = [{"name": name, "present": present} for name, present in survey.partitions.items()]
     for name, present in survey.partitions.items():
-        table.append([console.printable(name), "folder", "1", "-", _share(present, survey.records), "0"])
+        table.append([printable(name), "folder", "1", "-", _share(present, survey.records), "0"])
     widths = [min(_WIDEST, max(map(len, column))) for column in zip(*table, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     summary = f"{console.counted(len(features), 'feature')} in {console.counted(survey.records, 'record')}"
@@ -104,7 +104,7 @@ def blocks_from_parquet(entries: list[Entry]) -> Generator[Block, None, None]:
         except (TypeError, ValueError) as error:
             raise ValueError(f"{entry.location.url}: {error}") from error
     if rounded:
-        click.echo(f"tfrfs: rounded to 32-bit floats: {console.printable(', '.join(sorted(rounded)))}", err=True)
+        click.echo(f"tfrfs: rounded to 32-bit floats: {printable(', '.join(sorted(rounded)))}", err=True)
 
 
 def convert_to_parquet(entries: list[Entry], dst: str, mode: str, scalars: bool, **reading: Any) -> int:
@@ -208,7 +208,7 @@ def _json_string(value: bytes) -> str | dict[str, str]:
 
 def _as_text(number: int, row: _Row, message: tuple[Features, FeatureLists] | None, full: bool) -> str:
     context, lists = message or ({}, {})
-    names = {name: console.printable(name) for name in [*row.block.partition, *context, *lists]}
+    names = {name: printable(name) for name in [*row.block.partition, *context, *lists]}
     width = min(_WIDEST, max(map(len, names.values()), default=0))
     lines = [f"record {number}, {console.counted(len(row.record), 'byte')}" + ", not an Example" * (message is None)]
     lines += [f"  {names[key]:{width}}  folder {text!r}" for key, text in row.block.partition.items()]

@@ -3,12 +3,12 @@
 import itertools
 import operator
 import os
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from tfrfs.errors import warn
 from tfrfs.format.chunks import Packing
 from tfrfs.format.frames import Offsets
 from tfrfs.format.scan import Progress
@@ -263,9 +263,7 @@ class Editor:
             for write_id in side.abandoned():
                 if not ((is_running(write_id) is False or side.stages_any(write_id, names)) and side.clear(write_id)):
                     staged = side.staged[write_id][0].url
-                    warnings.warn(
-                        f"{staged!r} may hold removed records: if its writer has died, run `tfrfs repair`", stacklevel=2
-                    )
+                    warn(f"{staged} may hold removed records: if its writer has died, run `tfrfs repair`")
 
 
 def _count(product: Product) -> int:

@@ -3,13 +3,12 @@
 import contextlib
 import io
 import re
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tfrfs.errors import BadIndexError
+from tfrfs.errors import BadIndexError, warn
 from tfrfs.format.frames import Offsets
 from tfrfs.format.index import Index, Summary
 from tfrfs.format.scan import Progress
@@ -122,7 +121,7 @@ def _build(entry: Entry, progress: Progress, check: Callable[[Offsets], None] | 
         encoded = with_restart_points(source, encoded, sealed=not sidecar.is_default)
     summary = Summary.decode(encoded, len(encoded))
     if wants_restart_points(summary) and not can_find_restart_points():
-        warnings.warn(f"{location.url!r} will seek slowly: install tfrfs[seek] and index it again", stacklevel=2)
+        warn(f"{location.url} will seek slowly: install tfrfs[seek] and index it again")
     source.require_current()  # Or else its new writer has made the right index.
     put_index(sidecar, encoded, source.info.version)
     return describe(location.url, summary, indexed=True)

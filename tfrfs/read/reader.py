@@ -15,7 +15,7 @@ from tfrfs.parallel import ordered_map, usable_cores
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.mapped import Mapped
 from tfrfs.read.seeker import Seeker
-from tfrfs.read.shard import ShardSequence
+from tfrfs.read.shard import Shard, ShardSequence
 from tfrfs.read.stream import Records
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
@@ -116,10 +116,13 @@ class Reader(Sequence[bytes]):
             return
         mean = sum(shard.summary.raw_size for shard in self._shards.all) // max(1, self._shards.ends[-1])
         size = max(1, min(_STRIDED_BATCH, (8 << 20) // max(1, mean)))
-        for start in range(0, len(self), size):
-            block = Block.from_records(self.take(range(start, min(start + size, len(self)))))
-            block.url, block.first = repr(self), start
-            yield block
+        first = 0
+        for shard, records in self._shares():
+            for start in range(first, first + records, size):
+                block = Block.from_records(self.take(range(start, min(start + size, first + records))))
+                block.url, block.first, block.partition = repr(self), start, shard.entry.partition
+                yield block
+            first += records
 
     @property
     def fingerprint(self) -> str:
@@ -129,19 +132,16 @@ class Reader(Sequence[bytes]):
     @property
     def extents(self) -> list[Extent]:
         """The shards that hold these records, in order. Needs no I/O, and does not change as the reader is used."""
-        direction, extents = 1 if self._positions.step > 0 else -1, []
-        ascending = self._positions[::direction]
-        for shard, end in zip(self._shards.all, self._shards.ends, strict=True):
-            if records := bisect_left(ascending, end) - bisect_left(ascending, shard.first):
-                found, store = shard.summary, shard.source.location.store
-                # A scanned shard gains its restart points only once someone seeks in it.
-                forward = found.layout.is_forward_only or bool(
-                    found.chunks and not (shard.stored or found.layout.has_own_chunks)
-                )
-                chunk_size = found.raw_size // found.chunks if found.chunks and not forward else 0
-                sizes = found.raw_size // found.records, chunk_size
-                extents.append(Extent(records, *sizes, forward, store.is_remote, store.concurrency))
-        return extents[::direction]
+        extents = []
+        for shard, records in self._shares():
+            found, store = shard.summary, shard.source.location.store
+            # A scanned shard gains its restart points only once someone seeks in it.
+            gains_points = found.chunks and not (shard.stored or found.layout.has_own_chunks)
+            forward = found.layout.is_forward_only or bool(gains_points)
+            chunk_size = found.raw_size // found.chunks if found.chunks and not forward else 0
+            sizes = found.raw_size // found.records, chunk_size
+            extents.append(Extent(records, *sizes, forward, store.is_remote, store.concurrency))
+        return extents
 
     def close(self) -> None:
         """Release files and indexes. Views close with the reader that they came from, and not by themselves."""
@@ -159,6 +159,13 @@ class Reader(Sequence[bytes]):
         more = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
         view = f"[{positions.start}:{positions.stop}:{positions.step}]" if self._is_view else ""
         return f"<tfrfs.Reader {shards[0].url!r}{more}, {self._shards.ends[-1]} records>{view}"
+
+    def _shares(self) -> list[tuple[Shard, int]]:
+        """The shards that hold any of these records, in the records' order, and how many."""
+        direction = 1 if self._positions.step > 0 else -1
+        ascending, shards = self._positions[::direction], zip(self._shards.all, self._shards.ends, strict=True)
+        counts = [(shard, bisect_left(ascending, end) - bisect_left(ascending, shard.first)) for shard, end in shards]
+        return [(shard, count) for shard, count in counts[::direction] if count]
 
     def _plan(self, wanted: Offsets) -> list[tuple[Seeker, Offsets]]:
         shards = self._shards

@@ -3,13 +3,12 @@
 import contextlib
 import io
 import itertools
-import warnings
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any
 
-from tfrfs.errors import BadIndexError, ConflictError, CorruptError
+from tfrfs.errors import BadIndexError, ConflictError, CorruptError, warn
 from tfrfs.format.frames import Block
 from tfrfs.format.index import Index, Summary
 from tfrfs.format.scan import Progress
@@ -221,8 +220,8 @@ class ShardSequence:
             if not shard.stored:
                 shard.scan(progress)
             elif shard.confirm_index(progress):
-                message = f"{shard.url!r} was touched after it was indexed, so opening reads it all: run `tfrfs index`"
-                warnings.warn(message, stacklevel=2)
+                message = f"{shard.url} was touched after it was indexed, so opening reads it all: run `tfrfs index`"
+                warn(message)
             ready[key] = shard
 
         deque(ordered_map(settle, unsure, listing.scan_threads(shard.entry for _, shard in unsure)), maxlen=0)

@@ -6,7 +6,6 @@ import errno
 import os
 import posixpath
 import re
-import warnings
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
@@ -14,7 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tfrfs.errors import ConflictError
+from tfrfs.errors import ConflictError, warn
 from tfrfs.parallel import lazy_property, ordered_map
 from tfrfs.storage.write_ids import WriteId
 
@@ -316,7 +315,7 @@ def after_publishing(location: Location, consequence: str = "but not tidied up")
     try:
         yield
     except Exception as error:
-        warnings.warn(f"{location.url} was written, {consequence}: {error}", RuntimeWarning, stacklevel=2)
+        warn(f"{location.url} was written, {consequence}: {error}")
 
 
 @contextlib.contextmanager

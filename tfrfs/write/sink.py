@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, Self
 
+from tfrfs.errors import printable
 from tfrfs.format.frames import LARGEST_RECORD, Block
 from tfrfs.storage.base import cleaning_up
 
@@ -194,9 +195,9 @@ def _abandon(url: str, destination: Destination) -> None:
         abort()
     else:  # The collector may have stopped an I/O thread here, and the abort would wait for that very thread.
         threading.Thread(target=abort, daemon=False).start()
-    message = f"the writer of {url!r} was never closed, so NOTHING WAS WRITTEN: use a with block, or call close()"
+    message = f"the writer of {url} was never closed, so NOTHING WAS WRITTEN: use a with block, or call close()"
     # Shown past the filters: many scripts silence all warnings, and this one means lost data.
-    warnings.showwarning(RuntimeWarning(message), RuntimeWarning, "tfrfs", 0)
+    warnings.showwarning(RuntimeWarning(printable(message)), RuntimeWarning, "tfrfs", 0)
 
 
 def _abandon_all() -> None:
