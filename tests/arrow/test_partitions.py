@@ -50,7 +50,7 @@ def test_keys_are_string_columns_after_the_features_on_every_back_end(place):
     ]
 
 
-@pytest.mark.parametrize("part", [slice(None), slice(1, 3)], ids=str)
+@pytest.mark.parametrize("part", [slice(None), slice(1, 3), slice(None, None, 2), slice(None, None, -1)], ids=str)
 def test_a_reader_keeps_them(local, part):
     table = tfrfs.arrow.read_table(tfrfs.Reader(fill(local))[part])
     assert table.to_pydict() == {name: values[part] for name, values in COLUMNS.items()}
