@@ -142,7 +142,7 @@ def test_a_journal_of_the_first_release_is_obeyed_and_its_tail_kept(tmp_path, ca
     size = path.stat().st_size
     write(path, MORE, "a", index=False).chmod(0o600)
     old_journal(path, size)
-    assert list(tfrfs.read(path)) == OLD
+    assert list(tfrfs.read(path)) == list(tfrfs.Reader(path)) == OLD and caplog.text.count("leaving out") == 1
     assert parsed(write(path, [b"next"], "a").read_bytes()) == [*OLD, b"next"]
     (kept,) = tmp_path.glob(".tfrfs/*.tail")
     assert parsed(kept.read_bytes()) == MORE and kept.stat().st_mode & 0o777 == 0o600 and str(kept) in caplog.text

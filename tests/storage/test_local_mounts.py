@@ -128,3 +128,13 @@ def test_the_command_line_keeps_its_summary_out_of_the_records(tmp_path, destina
     command = f"'{sys.executable}' -m tfrfs convert in {destination}"
     result = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
     assert parsed((tmp_path / "out").read_bytes()) == [*kept, b"1", b"2"] and "2 records" in result.stderr
+
+
+def test_an_exported_index_on_standard_output_has_no_summary(tmp_path):
+    command = [sys.executable, "-m", "tfrfs", "index", write(tmp_path / "a", [b"1"]), "--to-dali", "/dev/stdout"]
+    assert subprocess.run(command, capture_output=True, check=True).stdout == b"0 17\n"
+
+
+def test_a_closed_descriptor_is_named_in_the_error(tmp_path):
+    command = [sys.executable, "-m", "tfrfs", "convert", write(tmp_path / "a", [b"1"]), "/dev/fd/99"]
+    assert subprocess.run(command, capture_output=True).stderr == b"tfrfs: /dev/fd/99: Bad file descriptor\n"

@@ -235,3 +235,24 @@ def test_a_side_folder_may_be_a_link_unless_it_is_another_users(tmp_path):
     with pytest.raises(PermissionError, match="another user's symbolic link"):
         write(tmp_path / "b", [b"1"])
     assert tree(tmp_path / "elsewhere") == ["a.idx"]
+
+
+def test_a_closed_side_folder_is_named_in_the_error(folder):
+    def act():
+        (folder / ".tfrfs").mkdir(0o555)
+        with pytest.raises(PermissionError) as raised:
+            write(folder / "a", [b"1"])
+        assert raised.value.filename == str(folder / ".tfrfs")
+
+    run_as(ANN, act)
+
+
+@as_root
+def test_users_race_to_make_and_remove_the_side_folder(folder):
+    def churn(user):
+        run_as(user, lambda: [write(folder / str(user), [b"%d" % n], "a", index=False) for n in range(40)], umask=0o077)
+
+    folder.chmod(0o1777)
+    children = [in_child(lambda user=user: churn(user)) for user in (ANN, BO, CY)]
+    assert [os.waitpid(child, 0)[1] for child in children] == [0, 0, 0]
+    assert [len(parsed((folder / str(user)).read_bytes())) for user in (ANN, BO, CY)] == [40, 40, 40]

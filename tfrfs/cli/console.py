@@ -11,6 +11,7 @@ import click
 from tfrfs.errors import printable
 from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import NotAnIndex
+from tfrfs.storage import descriptors
 
 FAILED = 1
 DATA_LOST = 3
@@ -18,8 +19,9 @@ DATA_LOST = 3
 
 def report(as_json: bool, data: Any, *lines: str, dst: object = None) -> None:
     """Print a result, on standard error if the records themselves went to standard output."""
+    is_taken = descriptors.is_stdout(dst) if isinstance(dst, str) else dst is sys.stdout.buffer
     for line in [json.dumps(data)] if as_json else map(printable, lines):
-        click.echo(line, err=dst is sys.stdout.buffer)
+        click.echo(line, err=is_taken)
 
 
 def counted(number: int, noun: str) -> str:

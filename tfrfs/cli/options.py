@@ -1,7 +1,6 @@
 """Arguments and options that commands share, named as the library names them."""
 
 import json
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -49,14 +48,15 @@ def _as_source(ctx: click.Context, param: click.Parameter, value: str | tuple[st
 
 
 def as_destination(ctx: click.Context, param: click.Parameter, value: str | None) -> Any:
-    descriptor = descriptors.named_by(value) if value else None
-    if descriptor is not None and not os.path.sameopenfile(descriptor, 1):
-        return ctx.with_resource(descriptors.open_to_write(descriptor, str(value)))
-    if value != "-" and descriptor is None:
-        return value
-    if sys.stdout.isatty():
-        raise click.BadParameter("binary output does not go to a terminal: redirect it", ctx, param)
-    return sys.stdout.buffer
+    if value is None:
+        return None
+    if value == "-" or descriptors.is_stdout(value):
+        if sys.stdout.isatty():
+            raise click.BadParameter("binary output does not go to a terminal: redirect it", ctx, param)
+        return sys.stdout.buffer
+    if (descriptor := descriptors.named_by(value)) is not None:  # The shell has decided what to keep of the file.
+        return ctx.with_resource(descriptors.open_to_write(descriptor, value, append=True))
+    return value
 
 
 def _as_storage_options(ctx: click.Context, param: click.Parameter, items: tuple[str, ...]) -> dict[str, Any]:

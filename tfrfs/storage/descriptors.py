@@ -1,5 +1,6 @@
 """Names such as /dev/stdout and /dev/fd/3. They stand for a descriptor of this process, not for the file behind it."""
 
+import contextlib
 import os
 import re
 import stat
@@ -24,6 +25,13 @@ def named_by(path: str) -> int | None:
             break
         path = os.path.join(os.path.dirname(path), os.readlink(path))
     return None
+
+
+def is_stdout(path: str) -> bool:
+    """Whether `path` names standard output, or another descriptor that leads to the same place."""
+    with contextlib.suppress(OSError):
+        return (descriptor := named_by(path)) is not None and os.path.sameopenfile(descriptor, 1)
+    return False
 
 
 def is_write_only(descriptor: int) -> bool:

@@ -1,6 +1,7 @@
 """The journal of a local append, by which readers leave out its uncommitted tail, and the next writer cuts that off."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import os
@@ -61,7 +62,7 @@ def path_of(path: str) -> str:
 
 
 def exists(path: str) -> bool:
-    return os.access(path_of(path), os.F_OK, effective_ids=permissions.EFFECTIVE_IDS)
+    return os.access(path_of(path), os.F_OK)
 
 
 def begin(path: str, file: IO[bytes], tail_size: int, marker: bytes) -> Journal:
@@ -92,6 +93,16 @@ def read(path: str) -> Journal | None:
     return None
 
 
+def visible(path: str) -> Journal | None:
+    """The journal for a reader. If it may not be read, an uncommitted tail shows as damage."""
+    with contextlib.suppress(PermissionError):
+        if exists(path) and (journal := read(path)):
+            if not journal.marker:
+                _warn_once(path, journal)
+            return journal
+    return None
+
+
 def roll_back(path: str) -> None:
     """Cut off what a crashed append has left, if anything. The caller holds the lock."""
     if not exists(path):
@@ -110,6 +121,15 @@ def restore(path: str, file: IO[bytes], journal: Journal) -> None:
     with permissions.where_supported():  # The time is part of the version that readers and writers hold.
         os.utime(path, ns=(time.time_ns(), journal.mtime_ns))
     os.fsync(file.fileno())
+
+
+@functools.cache
+def _warn_once(path: str, journal: Journal) -> None:
+    _log.warning(
+        "%s: leaving out what follows byte %d, as an append by tfrfs 0.1.0 is unfinished. If that has died, run "
+        "`tfrfs repair`; if the file has been replaced since, delete %s",
+        *(path, journal.size, path_of(path)),
+    )
 
 
 def _keep_tail(path: str, file: IO[bytes], start: int) -> None:

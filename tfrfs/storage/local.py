@@ -37,7 +37,7 @@ class LocalStore(Store):
         if not stat.S_ISREG(status.st_mode):
             return FileInfo(None, None)
         for _ in range(0 if side_folder.holds(path) else _MOST_STATS):
-            if old := _journal_of(path):
+            if old := journal.visible(path):
                 version = Version(old.size, old.mtime_ns, status.st_ino)
                 return FileInfo(old.size, version, uncommitted=max(0, status.st_size - old.size))
             if time.time() - status.st_mtime > _RECENT:
@@ -174,12 +174,6 @@ def _status(location: Location, follow: bool = True) -> os.stat_result:
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, "is a folder", location.url)
     return status
-
-
-def _journal_of(path: str) -> journal.Journal | None:
-    with contextlib.suppress(PermissionError):  # An uncommitted tail then shows as damage.
-        return journal.read(path) if journal.exists(path) else None
-    return None
 
 
 def _real(path: str) -> str:

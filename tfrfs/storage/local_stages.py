@@ -79,9 +79,9 @@ class _FileStage(Stage):
             require_writable(self._path)
         model, status = (like, status) if like and status else (self._path, replaced)
         # Whether the file is a new version of its model, and not, as an index is, a file about it.
-        is_edit = bool(replaced and status and os.path.samestat(replaced, status)) or _is_staged(model)
+        is_same = bool(replaced and status and os.path.samestat(replaced, status))
+        is_edit = is_same or _is_staged(model) or _is_staged(self._path)
         if status and _is_staged(self._path):
-            is_edit = True
             require_writable(model)
 
         with _naming(self.location.url):

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator
 
 LABEL = "user.tfrfs.label"
-EFFECTIVE_IDS = os.access in os.supports_effective_ids
 
 _ACL = "system.posix_acl_access"
 _ACL_ENTRY = struct.Struct("<HHI")  # A tag, the rights, and a user or group. Entries follow a 4-byte version.
@@ -16,7 +15,8 @@ _OWNER, _GROUP = (0x01, 2**32 - 1), (0x04, 2**32 - 1)
 _NAMED_USER, _NAMED_GROUP, _OTHERS = 0x02, 0x08, 0x20
 _OTHER_ACCESS_RULES = ("system.nfs4_acl", "security.selinux")
 # What a user without the privilege gets, and what filesystems without the feature answer.
-_UNAVAILABLE = {errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENODATA}
+_UNAVAILABLE = {errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+_UNAVAILABLE |= {errno.ENODATA} if sys.platform == "linux" else set()  # The file has no such attribute.
 
 
 @contextlib.contextmanager
@@ -29,7 +29,7 @@ def where_supported() -> Iterator[None]:
 
 
 def is_writable(path: str) -> bool:
-    return os.access(path, os.W_OK, effective_ids=EFFECTIVE_IDS)
+    return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
 
 
 def copy_access(descriptor: int, model: str, status: os.stat_result, mode: int) -> None:

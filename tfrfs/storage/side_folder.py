@@ -38,9 +38,10 @@ def create(path: str, mode: int) -> int:
         try:
             make_folder(os.path.dirname(path))
             return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | BINARY, mode)
-        except (FileNotFoundError, PermissionError):
+        except (FileNotFoundError, PermissionError) as error:
             # The folder has just gone, or another user is between making it and opening it to us.
             if (tries := tries + 1) == _MOST_TRIES or not permissions.is_writable(_data_folder(path)):
+                error.filename = os.path.dirname(path) if error.filename == path else error.filename
                 raise
             time.sleep(0.0005 * tries)
         except OSError:
