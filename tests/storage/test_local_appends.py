@@ -150,6 +150,7 @@ def test_a_journal_of_the_first_release_is_obeyed_and_its_tail_kept(tmp_path, ca
 
 def test_removing_a_shard_removes_its_journal(tmp_path):
     location = at(crashed_append(tmp_path / "a", MORE))
+    assert (tmp_path / ".tfrfs/a.journal").exists()
     location.store.remove(location)
     assert not list(tmp_path.glob(".tfrfs/*.journal"))
 
