@@ -80,7 +80,9 @@ def test_the_same_move_from_two_threads(place):
     for number in range(6):
         place.put(f"staged-{number}", b"%d" % number)
     with ThreadPoolExecutor(2) as pool:
-        assert len(list(filter(None, pool.map(move, range(12))))) == 6
+        versions = list(pool.map(move, range(12)))
+    for number in range(6):  # Both may learn that the move was made.
+        assert set(versions[2 * number :][:2]) - {None} == {locate(place, f"{number}").find().version}
     assert {name: place.get(name) for name in place.names()} == {str(n): b"%d" % n for n in range(6)}
 
 

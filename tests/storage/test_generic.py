@@ -10,6 +10,7 @@ import threading
 import zipfile
 
 import pytest
+from aiobotocore.session import AioSession
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
@@ -220,6 +221,17 @@ def test_a_fork_rebuilds_a_filesystem_whose_options_cannot_be_pickled(tmp_path):
             return super().info(path, **kwargs)
 
     reader = tfrfs.Reader(write(tmp_path / "a", RECORDS), filesystem=OfOneProcess(session=threading.Lock()))
+    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(reader[200] != RECORDS[200]))
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_with_a_session_among_the_options(s3):
+    url = write(s3 / "a", RECORDS, **s3.kw)
+    reader = tfrfs.Reader(url, storage_options=s3.options | {"session": AioSession()})
+    assert reader[0] == RECORDS[0]
     child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(reader[200] != RECORDS[200]))
     child.start()
     child.join()

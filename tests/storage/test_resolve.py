@@ -83,9 +83,13 @@ def test_file_urls(folder):
     assert list(tfrfs.read([f"file://{folder}/a", f"local:{folder}/a", "file://a"])) == RECORDS * 3
 
 
-def test_a_trailing_slash_stays_only_in_the_url(place):
-    location = Resolver(**place.kw).locate(place / "data/")
-    assert location.url.endswith("/data/") and location.same_as(Resolver(**place.kw).locate(place / "data"))
+@pytest.mark.parametrize("prefix", ["", "simplecache::"])
+def test_a_trailing_slash_means_the_folder_and_not_the_object_of_its_name(s3, prefix):
+    options = {"storage_options": {"s3": s3.options}}
+    write(s3 / "data", [b"object"], **options)
+    write(s3 / "data/a", RECORDS, **options)
+    assert list(tfrfs.read(f"{prefix}{s3 / 'data/'}", **options)) == RECORDS
+    assert list(tfrfs.read(f"{prefix}{s3 / 'data'}", **options)) == [b"object"]
 
 
 def test_a_filesystem_of_no_known_kind():

@@ -1,6 +1,8 @@
 """What it takes to hold an fsspec filesystem: its paths, its errors, and its use by threads and forked processes."""
 
+import asyncio
 import errno
+import functools
 import io
 import os
 import pickle
@@ -59,14 +61,9 @@ class Handle:
 
     def run(self, coroutine: Callable[..., Awaitable[R]], *args: Any, **kwargs: Any) -> R:
         """Wait for a coroutine on an asynchronous filesystem's loop."""
-        try:
-            result: R = sync(self.fs.loop, coroutine, *args, **kwargs)
-        except Exception as error:
-            if "interpreter shutdown" not in f"{error} {error.__cause__}" and "after shutdown" not in str(error):
-                raise
-            # In an exit handler, the loop's own pool refuses work, and host names are looked up there.
-            self.fs.loop.set_default_executor(Workers(1))
-            result = sync(self.fs.loop, coroutine, *args, **kwargs)
+        if not threading.main_thread().is_alive():
+            _revive(self.fs.loop)
+        result: R = sync(self.fs.loop, coroutine, *args, **kwargs)
         return result
 
     def _renew(self) -> None:
@@ -103,6 +100,12 @@ def as_os_error(error: Exception, url: str, has_answered: bool) -> OSError:
         return (TransientError if has_answered else UnreachableError)(errno.EIO, reason, url)
     numbers = (number for kind, number in _NUMBERS.items() if isinstance(error, kind))
     return OSError(next(numbers, getattr(error, "errno", None) or errno.EIO), reason, url)
+
+
+@functools.cache
+def _revive(loop: asyncio.AbstractEventLoop) -> None:
+    """In an exit handler, Python has shut down the pool in which the loop looks up host names and reads bodies."""
+    loop.set_default_executor(Workers(1))
 
 
 def _rebuilt(value: Any) -> Any:

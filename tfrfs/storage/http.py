@@ -11,12 +11,12 @@ import aiohttp
 
 from tfrfs.storage.base import EDGE, Expect, FileInfo, Location, Source, Stage, Store, Traits, redact
 from tfrfs.storage.filesystems import Handle
+from tfrfs.storage.objects import network_error
 from tfrfs.storage.ranges import check_range, span, stated_size
 from tfrfs.storage.retry import Backoff, TransientError, UnreachableError, retrying, status_error
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=60)
 _STEP = 1 << 20
-_NO_CONNECTION = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
 _HOPELESS = aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError, aiohttp.TooManyRedirects
 
 _answered: set[str] = set()  # The servers whose address is known to be right.
@@ -168,12 +168,11 @@ def _server(location: Location) -> str:
 
 
 def _restated(error: Exception, location: Location) -> OSError:
-    """aiohttp's errors quote the URL with its query, which may be a credential."""
-    if isinstance(error, _HOPELESS):
+    if isinstance(error, _HOPELESS):  # Their text is the URL.
         return OSError(errno.EINVAL, f"the address, or where it leads, is wrong ({type(error).__name__})", location.url)
-    is_unreachable = isinstance(error, _NO_CONNECTION) and _server(location) not in _answered
-    kind = UnreachableError if is_unreachable or isinstance(error, aiohttp.ClientSSLError) else TransientError
-    return kind(errno.EIO, redact(f"{type(error).__name__}: {error}"), location.url)
+    if isinstance(error, aiohttp.ClientSSLError):
+        return UnreachableError(errno.EHOSTUNREACH, str(error), location.url)
+    return network_error(error, location.url, _server(location) in _answered)
 
 
 def _read_only(location: Location) -> OSError:

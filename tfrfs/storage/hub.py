@@ -36,6 +36,11 @@ class HubStore(RenamingStore):
             super().describe(parent)  # That a folder is missing is remembered only in its parent's listing.
         return super().describe(path)
 
+    def list_folder(self, path: str) -> list[dict[str, Any]]:
+        if SIDE_FOLDER in path.split("/"):
+            self.describe(path)
+        return super().list_folder(path)
+
     def info_from(self, details: dict[str, Any]) -> FileInfo:
         if "blob_id" not in details:  # The file is in a bucket, and not in a repository.
             return super().info_from(details)

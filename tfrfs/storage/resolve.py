@@ -130,23 +130,23 @@ class Resolver:
         return _local(name, name) if self._store_for(fs) is _LOCAL else self._at(fs, path_in(fs, name), name)
 
     def _at(self, fs: Any, path: str, name: str) -> Location:
-        """Only the URL keeps a trailing slash, so that a folder is never taken for the object that marks it."""
         store, slash = self._store_for(fs), "/" * name.endswith("/")
         while "DirFileSystem" in (kinds := _kinds(fs)) or "CachingFileSystem" in kinds:
             path, fs = inner_path(fs, path) if "DirFileSystem" in kinds else path, fs.fs
-        if "HTTPFileSystem" not in kinds:  # A web server may well give a file at such an address.
-            path = path.rstrip("/") or path[:1]
-        return Location(store, path, redact(name) if "://" in name else store.url_of(path).rstrip(slash) + slash)
+        if store.has_buckets:  # Only there can one name be both a file and a folder, and the slash says which is meant.
+            path = path.rstrip("/") + slash
+        return Location(store, path, redact(name) if "://" in name else store.url_of(path))
 
     def _store_for(self, fs: Any) -> Store:
-        if id(fs) not in self._stores:
-            self._stores[id(fs)] = fs, _new_store(fs)  # Holding the filesystem keeps its id from being used again.
+        if self._stores.get(id(fs), [None])[0] is not fs:  # An id means nothing once it has been pickled.
+            self._stores[id(fs)] = fs, _new_store(fs)
         return self._stores[id(fs)][1]
 
 
 def _new_store(fs: Any, is_below_dir: bool = False) -> Store:
+    """Below dir://, local files stay with fsspec, like those of any filesystem that has no store of its own."""
     kinds = _kinds(fs)
-    if kinds[0] == "LocalFileSystem" and not is_below_dir:  # LocalStore would follow links out of the root.
+    if kinds[0] == "LocalFileSystem" and not is_below_dir:
         return _LOCAL
     if "DirFileSystem" in kinds:
         return DirStore(_new_store(fs.fs, is_below_dir=True), fs.path)

@@ -13,6 +13,8 @@ R = TypeVar("R")
 
 
 class SftpStore(RenamingStore):
+    is_remote = True
+
     def attempt(self, url: str, action: Callable[..., R], *args: Any, **kwargs: Any) -> R:
         def connected() -> R:
             if not self._is_connected():  # fsspec would go on handing out this filesystem, dead.

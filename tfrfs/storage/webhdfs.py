@@ -7,6 +7,8 @@ from tfrfs.storage.renaming import RenamingStore
 
 
 class WebHdfsStore(RenamingStore):
+    is_remote = True
+
     def create(self, path: str, like: str) -> Any:
         file = self.fs.open(path, "wb")
         with contextlib.suppress(FileNotFoundError):
