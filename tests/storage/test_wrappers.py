@@ -96,6 +96,21 @@ def test_edits_keep_the_preconditions_of_the_inner_store(s3, watched, wrapper):
     assert list(tfrfs.Reader(parts, filesystem=fs)) == list(tfrfs.Reader(s3 / "in/a-*", **s3.kw)) == RECORDS * 2
 
 
+@pytest.mark.parametrize("wrapper", ["dir", "simplecache"])
+def test_sets_of_shards_through_a_wrapper(s3, wrapper):
+    root, fs = "dir://set", DirFileSystem(s3.path("in"), s3.fs)
+    if wrapper == "simplecache":
+        root, fs = s3 / "in/set", fsspec.filesystem("simplecache", fs=s3.fs)
+    for records in (RECORDS, RECORDS[:900]):
+        with tfrfs.ShardedWriter(f"{root}/t-{{shard}}", max_records=500, filesystem=fs) as writer:
+            writer.write_many(records)
+        assert list(tfrfs.Reader(f"{root}/", filesystem=fs)) == records
+    assert writer.urls == [f"{root}/t-0", f"{root}/t-1"]
+    assert tfrfs.remove(root, [0, 899], filesystem=fs) == 2
+    assert list(tfrfs.read(root, filesystem=fs)) == list(tfrfs.read(s3 / "in/set", **s3.kw)) == RECORDS[1:899]
+    assert tfrfs.verify(root, filesystem=fs) == tfrfs.verify(s3 / "in/set", **s3.kw) == []
+
+
 def test_dir_still_refuses_a_way_out_of_its_root(other):
     with pytest.raises(ValueError, match="escapes"):
         tfrfs.Writer("dir://../a", **other.kw)

@@ -1,8 +1,8 @@
 """From what the user wrote to a `Location`. A name is taken literally here."""
 
+import importlib
 import inspect
 import os
-import pkgutil
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,6 @@ from tfrfs.errors import require
 from tfrfs.storage.base import Location, Store, redact
 from tfrfs.storage.fileobject import locate_file_object
 from tfrfs.storage.local import LocalStore
-from tfrfs.storage.wrappers import DirStore, inner_path
 
 
 class Readable(Protocol):
@@ -130,6 +129,8 @@ class Resolver:
         return _local(name, name) if self._store_for(fs) is _LOCAL else self._at(fs, path_in(fs, name), name)
 
     def _at(self, fs: Any, path: str, name: str) -> Location:
+        from tfrfs.storage.wrappers import inner_path
+
         store, slash = self._store_for(fs), "/" * name.endswith("/")
         while "DirFileSystem" in (kinds := _kinds(fs)) or "CachingFileSystem" in kinds:
             path, fs = inner_path(fs, path) if "DirFileSystem" in kinds else path, fs.fs
@@ -149,13 +150,16 @@ def _new_store(fs: Any, is_below_dir: bool = False) -> Store:
     if kinds[0] == "LocalFileSystem" and not is_below_dir:
         return _LOCAL
     if "DirFileSystem" in kinds:
+        from tfrfs.storage.wrappers import DirStore
+
         return DirStore(_new_store(fs.fs, is_below_dir=True), fs.path)
     if "CachingFileSystem" in kinds:
         from tfrfs.storage.cached import CachedStore
 
         return CachedStore(_new_store(fs.fs), fs)
     name = "memory:MemoryStore" if kinds[0] == "MemoryFileSystem" else next(filter(None, map(_STORES.get, kinds)))
-    store: Store = pkgutil.resolve_name(f"tfrfs.storage.{name}")(fs)
+    module, _, class_name = name.partition(":")
+    store: Store = getattr(importlib.import_module(f"tfrfs.storage.{module}"), class_name)(fs)
     return store
 
 
