@@ -102,6 +102,8 @@ class S3Stub(Stub):
         request.name = unquote(request.path[1:].partition("/")[2]) or query.get("prefix", "")
         if "list-type" in query:
             request.action = "ListObjectsV2"
+        elif "session" in query:
+            request.action = "CreateSession"
         elif "uploads" in query:
             request.action = "CreateMultipartUpload" if method == "POST" else "ListMultipartUploads"
         elif "partNumber" in query:
@@ -116,6 +118,10 @@ class S3Stub(Stub):
         _require(self.allows(permission, request.name), "AccessDenied")
         _require(not self.requester_pays or request.headers["x-amz-request-payer"], "AccessDenied")
         return getattr(self, request.action)(request)
+
+    def CreateSession(self, request):
+        keys = dict.fromkeys(["AccessKeyId", "SecretAccessKey", "SessionToken"], "test")
+        return Reply(200, {}, _xml("CreateSessionResult", Credentials=keys | {"Expiration": "2999-01-01T00:00:00Z"}))
 
     def GetObject(self, request):
         found = self._find(request.name, request.query.get("versionId"), request.headers[_KEY])
@@ -212,12 +218,16 @@ class S3Stub(Stub):
         return Reply(204)
 
     def ListMultipartUploads(self, request):
-        uploads = [
-            {"Key": upload.name, "UploadId": upload_id, "Initiated": upload.initiated.isoformat()}
-            for upload_id, upload in self.uploads.items()
-            if upload.name.startswith(request.name)
+        after = request.query.get("key-marker", ""), request.query.get("upload-id-marker", "")
+        found = sorted((one.name, key) for key, one in self.uploads.items() if one.name.startswith(request.name))
+        rest = [entry for entry in found if entry > after]
+        page = [
+            {"Key": name, "UploadId": key, "Initiated": self.uploads[key].initiated.isoformat()}
+            for name, key in rest[: self.page_size]
         ]
-        return Reply(200, {}, _xml("ListMultipartUploadsResult", IsTruncated="false", Upload=uploads))
+        more = {"NextKeyMarker": page[-1]["Key"], "NextUploadIdMarker": page[-1]["UploadId"]} if page else {}
+        is_truncated = str(len(rest) > len(page)).lower()
+        return Reply(200, {}, _xml("ListMultipartUploadsResult", IsTruncated=is_truncated, Upload=page, **more))
 
     def _find(self, name, version, customer_key):
         if version:
@@ -253,7 +263,7 @@ class S3Stub(Stub):
         headers = {key.lower(): value for key, value in request.headers.items() if _STORED.fullmatch(key.lower())}
         metadata = [key.removeprefix("x-amz-meta-") + headers[key] for key in headers if key.startswith("x-amz-meta-")]
         _require(sum(map(len, metadata)) <= 2048, "MetadataTooLarge")
-        tags = dict(parse_qsl(request.headers["x-amz-tagging"] or ""))
+        tags = dict(parse_qsl(request.headers["x-amz-tagging"] or "", keep_blank_values=True))
         _require(not tags or self.allows("PutObjectTagging", request.name), "AccessDenied")
         return Object(b"", headers, tags)
 

@@ -11,8 +11,9 @@ from fsspec.utils import glob_translate
 
 from tfrfs.parallel import lazy_property, ordered_map
 from tfrfs.storage.base import SIDE_FOLDER, Expect, FileInfo, Location, Traits, after_publishing
-from tfrfs.storage.objects import WRITE_IDS, AsyncStore, ObjectStage, PreconditionFailed, total_size
-from tfrfs.storage.ranges import check_range
+from tfrfs.storage.objects import WRITE_IDS, AsyncStore, ObjectStage, PreconditionFailed
+from tfrfs.storage.ranges import check_range, stated_size
+from tfrfs.storage.retry import ExpiredError
 
 R = TypeVar("R")
 
@@ -61,6 +62,12 @@ class BucketStore(AsyncStore):
         known = self._recent.get(location.path)
         return known if known and version in (None, known.info.version) else self.describe(location)
 
+    def saw(self, location: Location, info: FileInfo) -> FileInfo:
+        """Forget the details of any other version."""
+        if not (known := self._recent.get(location.path)) or known.info.version != info.version:
+            self._recent.pop(location.path, None)
+        return info
+
     def attributes_of(self, like: Location | None) -> dict[str, Any]:
         """Those of another object of this service, or none if it is missing or cannot be seen."""
         if like and isinstance(like.store, BucketStore) and like.store.identity("") == self.identity(""):
@@ -79,10 +86,10 @@ class BucketStore(AsyncStore):
         except FileNotFoundError:
             self.remember(location, None)
             raise
-        except PermissionError:
+        except PermissionError as error:
             # A policy for "data/*" does not cover the name "data".
             with contextlib.suppress(PermissionError):
-                if not is_side_file(location) and self.is_folder(location.path):
+                if not (isinstance(error, ExpiredError) or is_side_file(location)) and self.is_folder(location.path):
                     raise is_folder from None
             raise
 
@@ -217,8 +224,10 @@ class BucketStage(ObjectStage):
         """
         if self.expect == "anything":
             try:
-                current = self._current()
-            except PermissionError:
+                current = "absent" if is_staged(self.location) else self._current()  # A staged file's name is new.
+            except (ConnectionError, PreconditionFailed):
+                raise
+            except OSError:  # It cannot be read with these credentials, or this encryption key.
                 return send("anything")
             try:
                 return send(current)
@@ -246,9 +255,10 @@ def is_staged(location: Location) -> bool:
 
 def checked_size(status: int, content_range: str, body: bytes, start: int, stop: int, url: str) -> int:
     """The size of an object, from a reply that must hold just this range of it, or what there is of the range."""
-    size = len(body) if status == 200 else total_size(content_range) or 0
+    headers = {"Content-Range": content_range}
+    size = len(body) if status == 200 else stated_size(headers) or 0
     if size or body or start:
-        check_range(status, {"Content-Range": content_range}, len(body), start, min(stop, size), url)
+        check_range(status, headers, len(body), start, min(stop, size), url)
     return size
 
 

@@ -8,11 +8,11 @@ from urllib.parse import quote, urlsplit
 
 from tfrfs.storage import gcs_client
 from tfrfs.storage.base import EDGE, Expect, FileInfo, Location, Source, Stage, Traits
-from tfrfs.storage.buckets import LABEL, BucketStore, Details, Listing, checked_size, is_staged
+from tfrfs.storage.buckets import LABEL, BucketStore, Details, Listing, is_staged
 from tfrfs.storage.gcs_client import Reply
 from tfrfs.storage.gcs_upload import GcsComposition, GcsUpload, details_in, precondition
-from tfrfs.storage.objects import PreconditionFailed, total_size
-from tfrfs.storage.ranges import span
+from tfrfs.storage.objects import PreconditionFailed
+from tfrfs.storage.ranges import span, stated_size
 from tfrfs.storage.retry import TransientError, retrying
 
 _GOOGLE = ".googleapis.com"
@@ -47,20 +47,18 @@ class GcsStore(BucketStore):
 
     def stat(self, location: Location) -> FileInfo:
         with self.statting(location):
-            return retrying(self._stat_by_reading, location) or self.describe(location).info
+            return self.saw(location, retrying(self._stat_by_reading, location) or self.describe(location).info)
 
     def read(self, source: Source, start: int, stop: int) -> bytes:
         def read_once() -> bytes:
             location, query = source.location, {"alt": "media", **precondition(source.info)}
             reply = self._download(self.address(location.path, "/download"), location, start, stop, query)
-            stated, generation = reply.headers.get("Content-Range", ""), reply.headers.get("x-goog-generation")
             # An emulator may ignore the precondition, and state no generation either.
-            is_other = (
-                generation != source.info.version if generation else total_size(stated) not in (None, source.size)
-            )
+            generation, size = reply.headers.get("x-goog-generation"), stated_size(reply.headers)
+            is_other = generation != source.info.version if generation else size not in (None, source.size)
             if reply.status == 416 or is_other:
                 raise source.changed()
-            if checked_size(reply.status, stated, reply.body, start, stop, location.url) != source.size:
+            if reply.object_size(start, stop, location.url) != source.size:
                 raise TransientError(errno.EIO, "the reply is not from a file of this size", location.url)
             return reply.body
 
@@ -109,7 +107,7 @@ class GcsStore(BucketStore):
             reply = self._download(self.address(location.path, "/download"), location, 0, EDGE, {"alt": "media"})
         if reply.status == 416 or not (generation := reply.headers.get("x-goog-generation")):
             return None
-        size = checked_size(reply.status, reply.headers.get("Content-Range", ""), reply.body, 0, EDGE, location.url)
+        size = reply.object_size(0, EDGE, location.url)
         return FileInfo(size, generation, reply.body, reply.headers.get(f"x-goog-meta-{LABEL}"))
 
     def _download(self, address: str, location: Location, start: int, stop: int, query: dict[str, Any]) -> Reply:

@@ -10,6 +10,7 @@ import aiohttp
 from google.auth.exceptions import RefreshError
 
 from tfrfs.storage.base import redact
+from tfrfs.storage.buckets import checked_size
 from tfrfs.storage.objects import PreconditionFailed, causes, restating_errors
 from tfrfs.storage.retry import ExpiredError, TransientError, UnreachableError, status_error
 
@@ -32,6 +33,9 @@ class Reply(NamedTuple):
         if not isinstance(found, dict) or "error" in found or not found.keys() >= set(needed):
             raise TransientError(errno.EIO, f"HTTP {self.status} with a wrong body: {self.excerpt()}", url)
         return found
+
+    def object_size(self, start: int, stop: int, url: str) -> int:
+        return checked_size(self.status, self.headers.get("Content-Range", ""), self.body, start, stop, url)
 
     def excerpt(self) -> str:
         return redact(" ".join(self.body[:500].decode(errors="replace").split()))

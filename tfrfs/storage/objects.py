@@ -153,8 +153,3 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
-
-
-def total_size(content_range: str) -> int | None:
-    total = content_range.rpartition("/")[2]
-    return int(total) if total.isdigit() else None

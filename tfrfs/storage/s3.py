@@ -1,19 +1,25 @@
 """S3 and its compatibles. s3fs's own files publish on errors, upload serially and ignore preconditions when empty."""
 
 import contextlib
+import email.utils
 import errno
+import math
+import re
+import time
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from tfrfs.storage import s3_client
-from tfrfs.storage.base import EDGE, Expect, FileInfo, Location, Source, Stage, Traits
+from tfrfs.errors import ConflictError
+from tfrfs.storage import s3_client, write_ids
+from tfrfs.storage.base import EDGE, SIDE_FOLDER, Expect, FileInfo, Location, Source, Stage, Traits
 from tfrfs.storage.buckets import LABEL, BucketStore, Details, Listing, is_side_file, is_staged
 from tfrfs.storage.objects import PreconditionFailed
 from tfrfs.storage.retry import retrying
-from tfrfs.storage.s3_upload import S3Upload, attributes_in, precondition
+from tfrfs.storage.s3_upload import S3Upload, attributes_in, precondition, stranded
 
 _VERSION_QUERY = "?versionId="
+_STAGED = re.compile(rf"/{re.escape(SIDE_FOLDER)}/.*({write_ids.PATTERN})\.tmp$")
 _FOLDER_TYPES = ("application/x-directory", "httpd/unix-directory")
 
 
@@ -23,6 +29,12 @@ class _NamedVersion(NamedTuple):
     etag: str
     path: str
     id: str
+
+
+class PendingUpload(NamedTuple):
+    path: str
+    id: str
+    age: float  # In seconds, by the server's clock.
 
 
 class S3Store(BucketStore):
@@ -93,6 +105,48 @@ class S3Store(BucketStore):
                 self.request("delete_object", location.path, **precondition(only or "anything"))
         self.remember(location, None)
         self.forget(location.path)
+
+    def abort_uploads(self, folder: Location) -> list[str]:
+        """Abort the multipart uploads that failed writes left below a folder, and return their URLs.
+
+        An upload does not say who began it. So these are the uploads of staged files whose writer is not known to run,
+        and those that this process failed to abort.
+        """
+        prefix = f"{folder.path.rstrip('/')}/"
+        ours = [
+            upload
+            for upload in list(stranded)
+            if upload.location.path.startswith(prefix) and upload.location.store.identity("") == self.identity("")
+        ]
+        for upload in ours:
+            upload.abort()
+        aborted = [upload.location.url for upload in ours]
+        with contextlib.suppress(PermissionError, FileNotFoundError):
+            for path, upload_id, _ in self.pending_uploads(prefix):
+                if (staged := _STAGED.search(path)) and not write_ids.is_running(staged[1]):
+                    self.abort_upload(path, upload_id)
+                    aborted.append(self.url_of(path))
+        return aborted
+
+    def abort_upload(self, path: str, upload_id: str) -> None:
+        with contextlib.suppress(FileNotFoundError, ConflictError):
+            self.request("abort_multipart_upload", path, UploadId=upload_id)
+
+    def pending_uploads(self, prefix: str) -> list[PendingUpload]:
+        found: list[PendingUpload] = []
+        markers: dict[str, Any] = {}
+        bucket = self.split(prefix)[0]
+        while True:
+            reply = self.request("list_multipart_uploads", prefix, **markers)
+            date = email.utils.parsedate_tz(reply["ResponseMetadata"]["HTTPHeaders"].get("date"))
+            now = email.utils.mktime_tz(date) if date else time.time()
+            for item in reply.get("Uploads", ()):
+                age = now - item["Initiated"].timestamp() if "Initiated" in item else math.inf
+                found.append(PendingUpload(f"{bucket}/{item['Key']}", item["UploadId"], age))
+            following = {name: reply.get(f"Next{name}") for name in ("KeyMarker", "UploadIdMarker")}
+            if not reply.get("IsTruncated") or following == markers:
+                return found
+            markers = following
 
     def list_page(self, prefix: str, deep: bool, token: str | None, most: int) -> tuple[Listing, str | None]:
         query = {"Delimiter": None if deep else "/", "ContinuationToken": token, "MaxKeys": most}

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import email.utils
 import errno
 import hashlib
 import time
@@ -15,7 +14,7 @@ from urllib.parse import quote, urlencode
 from fastcrc.crc32 import iso_hdlc as crc32
 
 from tfrfs.errors import ConflictError
-from tfrfs.parallel import Pipeline, Workers, lazy_property, ordered_map
+from tfrfs.parallel import Pipeline, Workers, for_each, lazy_property
 from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Source, Traits
 from tfrfs.storage.buckets import BucketStage, Details, is_side_file, is_staged
 from tfrfs.storage.objects import WRITE_IDS, PreconditionFailed
@@ -41,6 +40,7 @@ _INHERITED = (
 )
 
 _uploading: "weakref.WeakSet[S3Upload]" = weakref.WeakSet()
+stranded: "set[S3Upload]" = set()  # Those of this process whose abort failed.
 
 
 class _Part(NamedTuple):
@@ -114,17 +114,21 @@ class S3Upload(BucketStage):
         # Not every server honours a copy's precondition. Staged files never change, and an edit checks its own file.
         edited = None if isinstance(self.expect, str) else (self.location.path, self.expect.version)
         others = [source for path, source in self._copied.items() if (path, source.info.version) != edited]
-        list(ordered_map(_require_unchanged, [source for source in others if not is_staged(source.location)], 16))
+        for_each(Source.require_current, [source for source in others if not is_staged(source.location)], 16)
 
     def abort(self) -> None:
         self._transfers.close()  # A part that landed after the abort would be kept, and billed.
         _uploading.discard(self)
-        creation, self._creation, self._buffer = self._creation, None, []
-        if creation and not creation.exception():
-            self._abort_upload(creation.result()["UploadId"])
+        self._buffer = []
+        stranded.add(self)
+        if self._creation and not self._creation.exception():
+            self._store.abort_upload(self.location.path, self._creation.result()["UploadId"])
+        self._creation = None
         if self._lost_creations:
             with contextlib.suppress(PermissionError):  # An upload with no parts holds no data, and costs nothing.
                 self._abort_lost_uploads()
+        self._lost_creations = []
+        stranded.discard(self)
 
     def _send(self) -> Details:
         reply = self._complete(self._creation.result()) if self._creation else self._put(b"".join(self._buffer))
@@ -250,7 +254,7 @@ class S3Upload(BucketStage):
             if not isinstance(error, PreconditionFailed | FileNotFoundError) and error.errno != errno.ENOSYS:
                 raise
             # R2 takes no such precondition, and SeaweedFS refuses the right ETag of an object made by copying.
-            _require_unchanged(source)
+            source.require_current()
             reply = self._request("upload_part_copy", **part)
         return _Part(_listed(upload, number, reply), stop - start, False)
 
@@ -278,24 +282,18 @@ class S3Upload(BucketStage):
                 return sizes | page
             sizes |= page
 
-    def _abort_upload(self, upload_id: str) -> None:
-        with contextlib.suppress(FileNotFoundError, ConflictError):
-            self._request("abort_multipart_upload", UploadId=upload_id)
-
     def _abort_lost_uploads(self) -> None:
         """An upload whose id never reached us is known only by its key, its age and its having no parts."""
-        tries, self._lost_creations = self._lost_creations, []
-        folder = self.location.path.rpartition("/")[0] + "/"
-        prefix = self.location.path if self._store.lists_any_prefix(folder) else folder
-        reply, key = self._store.request("list_multipart_uploads", prefix), self._store.split(self.location.path)[1]
-        date = email.utils.parsedate_tz(reply["ResponseMetadata"]["HTTPHeaders"].get("date"))
-        # By the server's clock, which gives whole seconds.
-        since = (email.utils.mktime_tz(date) if date else time.time()) - (time.monotonic() - tries[0]) - 1
-        recent = [up for up in reply.get("Uploads", ()) if up["Key"] == key and up["Initiated"].timestamp() >= since]
+        path = self.location.path
+        prefix = path if self._store.lists_any_prefix(path) else path.rpartition("/")[0] + "/"
+        uploads = self._store.pending_uploads(prefix)
+        oldest = time.monotonic() - self._lost_creations[0] + 1  # The server's clock gives whole seconds.
         with contextlib.suppress(ConflictError):
-            empty = [up["UploadId"] for up in recent if not self._stored_parts(up["UploadId"])]
-            for upload_id in empty if len(empty) <= len(tries) else ():  # Otherwise one is a concurrent writer's.
-                self._abort_upload(upload_id)
+            recent = [upload.id for upload in uploads if upload.path == path and upload.age <= oldest]
+            empty = [upload_id for upload_id in recent if not self._stored_parts(upload_id)]
+            if len(empty) <= len(self._lost_creations):  # Otherwise one of them is a concurrent writer's.
+                for upload_id in empty:
+                    self._store.abort_upload(path, upload_id)
 
     def _request(self, method: str, **parameters: Any) -> dict[str, Any]:
         return self._store.request(method, self.location.path, **parameters)
@@ -319,11 +317,6 @@ def _checksum_agrees(reply: dict[str, Any], body: bytes) -> bool | None:
     """None if the server gave back no CRC-32."""
     stated = reply.get("ChecksumCRC32")
     return stated == base64.b64encode(crc32(body).to_bytes(4)).decode() if stated else None
-
-
-def _require_unchanged(source: Source) -> None:
-    if not (found := source.location.find()) or found.version != source.info.version:
-        raise ConflictError(source.location.url, "someone else changed the file while it was copied") from None
 
 
 def _listed(upload: dict[str, Any], number: int, reply: dict[str, Any]) -> dict[str, Any]:
