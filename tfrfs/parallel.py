@@ -102,6 +102,7 @@ def ordered_map(
     else:
         pool, owner = Workers(threads), os.getpid()
         pending = deque(pool.submit(fn, opening.popleft()) for _ in range(2))
+        is_done = False
         try:
             while pending:
                 room = max(0, (ahead or 2 * threads) - len(pending))
@@ -111,10 +112,11 @@ def ordered_map(
                     raise RuntimeError("this iterator was started before a fork: make a new one in this process")
                 if not pending:
                     pending.extend(pool.submit(fn, item) for item in itertools.islice(remaining, 1))
+            is_done = True
         finally:
             if os.getpid() == owner:
                 # Waiting could deadlock: the collector may close this generator on a thread that a task needs.
-                pool.shutdown(wait=not pending, cancel_futures=True)
+                pool.shutdown(wait=is_done, cancel_futures=True)
     if failures:
         raise failures.pop()
 

@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 import tfrfs
+from tests.reference import write
 from tests.storage.s3_stub import s3_stub
 from tests.write.set_changes import NEW, NUMBERED, OLD, litter, outcome, write_parts, write_set
 from tfrfs.storage import memory, retry, write_ids
@@ -22,7 +23,7 @@ WRITERS = {
     "longer run": (lambda root, **kw: write_set(f"{root}/{NUMBERED}", NEW, **kw), lambda old: NEW),
     "shorter run": (lambda root, **kw: write_set(f"{root}/{NUMBERED}", OTHER, **kw), lambda old: OTHER),
     "split": (lambda root, **kw: tfrfs.split(root, f"{root}/{NUMBERED}", shards=2, **kw), lambda old: old),
-    "remove": (lambda root, **kw: tfrfs.remove(root, [0, -1], **kw), lambda old: old and old[1:-1]),
+    "remove": (lambda root, **kw: tfrfs.remove(root, [0, -1], **kw), lambda old: old[1:-1]),
     "parts": (lambda root, **kw: write_parts(root, NEW[:4], **kw), lambda old: NEW[:4]),
     "other parts": (lambda root, **kw: write_parts(root, OTHER, **kw), lambda old: OTHER),
 }
@@ -135,7 +136,7 @@ def test_two_writers_and_a_reader(folders, scheduler, monkeypatch, pair):
     (first, first_effect), (second, second_effect) = (WRITERS[name] for name in pair)
     is_running, winners = write_ids.is_running, set()
     for seed, (root, kw, names) in enumerate(folders):
-        old = None if seed % 4 == 3 else OLD
+        old = [] if seed % 4 == 3 else OLD
         if old:
             write_parts(root, old, **kw) if "parts" in pair else write_set(f"{root}/{NUMBERED}", old, **kw)
         # On other machines, nobody can tell a writer that runs from one that has died.
@@ -159,11 +160,11 @@ def test_two_writers_and_a_reader(folders, scheduler, monkeypatch, pair):
             list(itertools.accumulate(order, lambda state, effect: effect(state), initial=old))
             for order in itertools.permutations(effects)
         ]
-        final = outcome(root, tfrfs.Reader, **kw)
+        final = outcome(root, tfrfs.Reader, **kw) or []
         states = [state for history in histories if history[-1] == final for state in history]
-        assert states, f"seed {seed}: an acknowledged change is lost, or a refused one is there: {results}"
+        assert states, f"seed {seed}: an acknowledged change is lost, or a refused one is there: {final} {results}"
         if refusal:
-            assert any(read == (state or [])[: len(read)] for state in states), f"seed {seed}"
+            assert any(read == state[: len(read)] for state in states), f"seed {seed}"
         else:
             assert read in states, f"seed {seed}"
         assert not litter(names()), f"seed {seed}"
@@ -200,3 +201,12 @@ def test_a_stream_goes_on_where_only_later_shards_have_changed(local):
     assert next(stream) == OLD[0]
     tfrfs.remove(local.root, [2, 5])
     assert list(stream) == [OLD[1], OLD[3], OLD[4]]
+
+
+def test_a_stream_goes_on_while_local_shards_are_appended_to(local):
+    urls = write_set(local / NUMBERED, OLD)
+    stream = tfrfs.read(local.root)
+    assert next(stream) == OLD[0]
+    for url in urls:
+        write(url, [b"more"], "a")
+    assert list(stream) == [*OLD[1:4], b"more", *OLD[4:], b"more"]

@@ -69,7 +69,7 @@ def test_cutting_some_shards_anew_deletes_no_other(local, arrival):
 
     if arrival == "before":
         arrive()
-    with pytest.raises((ValueError, FileExistsError), match="t-00003"):
+    with pytest.raises((ValueError, tfrfs.ConflictError), match="t-00003"):
         tfrfs.split(urls, local / NUMBERED, shards=2, progress=arrive)
     assert list(tfrfs.read(local.root)) == OLD + NEW[:2] and not litter(local.names())
 

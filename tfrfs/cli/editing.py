@@ -37,7 +37,7 @@ def append(src: Any, dst: str, dry_run: bool, as_json: bool, **packing: Any) -> 
                 writer.write_block(block)
         records = writer.count
     line = f"{'would append' if dry_run else 'appended'} {counted(records, 'record')} to {name_of(dst)}"
-    console.report(as_json, {"dry_run": dry_run, "records": records, "url": name_of(dst)}, line)
+    console.report(as_json, {"dry_run": dry_run, "records": records, "url": name_of(dst)}, line, dst=dst)
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # So that -1 is a position.

@@ -13,12 +13,12 @@ from fastcrc.crc32 import iscsi as crc32c
 from numpy.typing import ArrayLike, NDArray
 
 from tfrfs.format.frames import OVERHEAD, Block, Buffer, Offsets, Words, offsets_of
-from tfrfs.storage.base import EDGE
 
 CODECS = (
     *(None, "gzip", "zlib", "bz2", "xz", "zstd", "hadoop-snappy", "hadoop-lz4"),
     *("lz4-frame", "snappy-frame", "tensorflow-snappy"),
 )
+EDGE = 1024  # The bytes at each end of a shard by which it is recognised.
 MAGIC = b"TFRFSIDX"
 VERSION = 2
 

@@ -33,10 +33,13 @@ def make_member(packed: bytearray, records: int) -> bytearray:
     """Give an ordinary gzip member our header. It changes in place, as it may hold a huge record."""
     unpadded = MEMBER_HEADER + len(packed) - len(_FIXED)
     padding = -unpadded % ALIGNMENT
-    subfield = MEMBER_HEADER - _FIELDS_START + padding
-    fields = _fields(Member(unpadded + padding, records, may_end=False))
-    packed[: len(_FIXED)] = _FIXED + _EXTRA.pack(subfield + 4, b"TR", subfield) + fields + bytes(padding)
+    packed[: len(_FIXED)] = header(Member(unpadded + padding, records, may_end=False), padding)
     return packed
+
+
+def header(member: Member, padding: int = 0) -> bytes:
+    subfield = MEMBER_HEADER - _FIELDS_START + padding
+    return _FIXED + _EXTRA.pack(subfield + 4, b"TR", subfield) + _fields(member) + bytes(padding)
 
 
 def parse_member(data: Buffer, start: int = 0) -> Member | None:

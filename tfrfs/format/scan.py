@@ -1,7 +1,7 @@
 """One pass over one shard, from its bytes to checked blocks."""
 
-from collections.abc import Callable, Generator
-from typing import TypeAlias
+from collections.abc import Callable, Generator, Iterator
+from typing import Protocol, TypeAlias
 
 from tfrfs.errors import CorruptError
 from tfrfs.format.codecs import Anatomy, Decompression
@@ -11,15 +11,24 @@ from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD, Block
 from tfrfs.format.index import Index, Layout
 from tfrfs.format.parser import FrameParser, Hints
 from tfrfs.format.reframing import reframed
-from tfrfs.format.window import PieceWindow, Window
-from tfrfs.storage.base import Source
+from tfrfs.format.window import Fill, PieceWindow, Window
 
 OnCorrupt: TypeAlias = Callable[[CorruptError], object] | None
 Progress: TypeAlias = Callable[[int], object] | None
 
 
+class Scannable(Protocol):
+    """What a pass needs of a storage `Source`."""
+
+    url: str
+    size: int
+
+    def pieces(self) -> Iterator[bytes]: ...
+    def filler(self) -> Fill | None: ...
+
+
 def scan(
-    source: Source,
+    source: Scannable,
     max_record_size: int | None,
     on_corrupt: OnCorrupt = None,
     *,
@@ -43,16 +52,16 @@ def scan(
     if reframe:
         window = PieceWindow(reframed(window, max_record_size))
     offsets = index.offsets if index else None
-    url = source.location.url
+    url = source.url
     return FrameParser(window, url, codec, max_record_size, on_corrupt, offsets, known_cut, hints).blocks()
 
 
-def window_on(source: Source) -> Window:
+def window_on(source: Scannable) -> Window:
     fill = source.filler()
     return Window(fill) if fill else PieceWindow([piece] for piece in source.pieces())
 
 
-def record_limit(max_record_size: int | None, source: Source, codec: str | None) -> int:
+def record_limit(max_record_size: int | None, source: Scannable, codec: str | None) -> int:
     """The largest record to read. By default a plain file may hold any that fits in it, as it cannot be a bomb."""
     if max_record_size is None:
         max_record_size = max(DEFAULT_MAX_RECORD_SIZE, 0 if codec else source.size)

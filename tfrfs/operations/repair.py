@@ -72,7 +72,7 @@ def tidy(listing: Listing, forget_missing: bool) -> list[tuple[str, str]]:
         if entry.info and entry.info.uncommitted:
             with entry.location.store.lock(entry.location):
                 done.append((entry.location.url, "rolled back an unfinished append"))
-    for side, abandoned, orphans in _leftovers(listing):
+    for side, _, abandoned, orphans in _leftovers(listing):
         with contextlib.suppress(PermissionError):  # Salvage from a read-only folder goes on.
             done += [
                 (side.staged[each][0].url, _staged(side, each, "cleared")) for each in abandoned if side.clear(each)
@@ -116,15 +116,12 @@ def salvage(
 def leftovers(listing: Listing) -> Iterator[TFRecordError]:
     """What `tidy` would mend, beyond the listing's own problems."""
     named = " ".join(map(str, listing.problems))
-    for side, abandoned, orphans in _leftovers(listing):
-        intents = {intent.id: intent for intent in CommitRecords(side.folder).intents(None if abandoned else ())}
-        for write_id in abandoned:
-            advice = "if its writer has died, run `tfrfs repair`"
-            yield (
-                intents[write_id].error()
-                if write_id in intents
-                else LeftoverError(side.staged[write_id][0].url, f"{_staged(side, write_id, 'left')}: {advice}")
-            )
+    for side, names, abandoned, orphans in _leftovers(listing):
+        intents = CommitRecords(side.folder).intents(names) if side.has_intents else []
+        yield from (intent.error() for intent in intents)
+        for write_id in set(abandoned) - {intent.id for intent in intents}:
+            reason = f"{_staged(side, write_id, 'left')}: if its writer has died, run `tfrfs repair`"
+            yield LeftoverError(side.staged[write_id][0].url, reason)
         for shard in orphans:
             if shard.name not in named:
                 advice = "put it back, or accept its loss with `tfrfs repair --forget-missing`"
@@ -144,15 +141,15 @@ def scopes_of(listing: Listing) -> list[Scope]:
     return [Scope(*scope) for scope in scopes.items()]
 
 
-def _leftovers(listing: Listing) -> Iterator[tuple[SideFolder, list[str], list[Location]]]:
-    """For each side folder, the abandoned writes, and the shards that are gone though their indexes are there."""
+def _leftovers(listing: Listing) -> Iterator[tuple[SideFolder, list[str] | None, list[str], list[Location]]]:
+    """For each side folder, its scope, the abandoned writes, and the shards that are gone but have indexes."""
     listed = {entry.location.path for entry in listing.entries}
     for folder, names in scopes_of(listing):
         side = SideFolder(folder)
         abandoned = [each for each in side.abandoned() if names is None or side.stages_any(each, names)]
         unlisted = (shard for shard in map(folder.below, side.indexed) if names is None and shard.path not in listed)
         sought = (shard for shard in unlisted if any(search.covers(shard) for search in listing.searches))
-        yield side, abandoned, [shard for shard in sought if not shard.find()]
+        yield side, names, abandoned, [shard for shard in sought if not shard.find()]
 
 
 def _staged(side: SideFolder, write_id: str, verb: str) -> str:

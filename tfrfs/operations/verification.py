@@ -28,6 +28,7 @@ from tfrfs.read.stream import ShardStream
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
 _MOST_PROBLEMS = 100  # For each shard.
+_SNAPPY_BUFFER = 256 << 10  # TensorFlow's reader needs each block to fit this.
 
 
 def verify(
@@ -68,7 +69,7 @@ def _verify_shard(entry: Entry, progress: Progress) -> list[TFRecordError]:
             raise error
         problems.append(error)
 
-    anatomy, raw_size = Anatomy(), 0
+    anatomy, raw_size, largest = Anatomy(), 0, 0
     entry = entry._replace(info=entry.info or entry.location.store.stat(entry.location))
     stream = ShardStream(entry)
     guide = stream.guide
@@ -79,7 +80,7 @@ def _verify_shard(entry: Entry, progress: Progress) -> list[TFRecordError]:
                 numbers = slice(block.first, block.first + len(block))
                 agrees = np.array_equal(guide.offsets[1:][numbers], block.offsets[1:] + raw_size)
                 agrees &= guide.record_crcs is None or np.array_equal(guide.record_crcs[numbers], block.crcs)
-            raw_size += len(block.data)
+            raw_size, largest = raw_size + len(block.data), max(largest, int(block.lengths.max()))
     except CorruptError as error:
         problems.append(error)
     if problems:  # An index cannot be judged against damaged data.
@@ -90,7 +91,7 @@ def _verify_shard(entry: Entry, progress: Progress) -> list[TFRecordError]:
         except (BadIndexError, CorruptError) as error:
             problems.append(error)
     return problems + [
-        IncompatibleError(entry.location.url, each) for each in _tensorflow_troubles(entry, anatomy, raw_size)
+        IncompatibleError(entry.location.url, each) for each in _tensorflow_troubles(entry, anatomy, raw_size, largest)
     ]
 
 
@@ -112,10 +113,12 @@ def _chunks_agree(index: Index, anatomy: Anatomy) -> bool:
     return index.summary.layout is anatomy.layout and all(map(np.array_equal, listed, (starts, raw_sizes, crcs)))
 
 
-def _tensorflow_troubles(entry: Entry, anatomy: Anatomy, raw_size: int) -> Iterator[str]:
+def _tensorflow_troubles(entry: Entry, anatomy: Anatomy, raw_size: int, largest: int) -> Iterator[str]:
     location = entry.location
     if entry.info and entry.info.uncommitted:
         yield "an append is unfinished, and TensorFlow would read its tail: run `tfrfs repair` if its writer has died"
+    if anatomy.codec == "tensorflow-snappy" and largest > _SNAPPY_BUFFER:
+        yield f"TensorFlow cannot read snappy records over {_SNAPPY_BUFFER:,} bytes: run `tfrfs convert`"
     if anatomy.codec == "zlib" and anatomy.streams > 1:
         yield f"TensorFlow would read only the first of its {anatomy.streams:,} zlib streams: run `tfrfs convert`"
     is_one_stream = anatomy.streams == 1 and not (anatomy.has_members or anatomy.padded)

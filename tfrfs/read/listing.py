@@ -49,6 +49,12 @@ class Entry(NamedTuple):
         """Equal in two listings if the shard has not changed."""
         return self.location.path, self.info.version if self.info else id(self.location.store)
 
+    def begins_as(self, earlier: "Entry") -> bool:
+        """Whether this is the same shard, unchanged or appended to in place, which no commit does."""
+        if self.location.path != earlier.location.path or not (self.info and earlier.info):
+            return self.key == earlier.key
+        return self.key == earlier.key or self.location.store.is_appended(earlier.info, self.info)
+
     @property
     def partition(self) -> Partition:
         return partition_of(self.name or "")

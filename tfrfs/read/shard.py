@@ -10,7 +10,7 @@ from typing import Any
 
 from tfrfs.errors import BadIndexError, ConflictError, CorruptError, warn
 from tfrfs.format.frames import Block
-from tfrfs.format.index import Index, Summary
+from tfrfs.format.index import EDGE, Index, Summary
 from tfrfs.format.scan import Progress
 from tfrfs.index.building import index_by_scan, with_restart_points
 from tfrfs.index.sidecar import StoredIndex
@@ -18,7 +18,7 @@ from tfrfs.parallel import ordered_map, usable_cores
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.seeker import Seeker
 from tfrfs.storage import retry
-from tfrfs.storage.base import EDGE, FileInfo, Source
+from tfrfs.storage.base import FileInfo, Source
 
 LISTINGS = 10  # How often to list again when a shard changes before it can be opened.
 

@@ -83,7 +83,7 @@ def stream(
                 if started or (tries := tries + 1) == LISTINGS:
                     raise
                 listing.refresh()
-                if [entry.key for entry in listing.entries[:done]] != [entry.key for entry in entries[:done]]:
+                if len(listing.entries) < done or not all(map(Entry.begins_as, listing.entries, entries[:done])):
                     raise
 
     return blocks()

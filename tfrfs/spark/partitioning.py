@@ -1,4 +1,4 @@
-"""`key=value` folders: rows to the folder that they belong in, and a folder back to its values."""
+"""`key=value` folders: rows to the folder that they belong in."""
 
 from collections.abc import Iterator, Sequence
 
@@ -39,13 +39,3 @@ def by_folder(table: pa.Table, keys: Sequence[str]) -> Iterator[tuple[str, pa.Ta
     rest = table.drop_columns(list(keys)).combine_chunks()
     for values, rows in zip(found.select(names).to_pylist(), found["row_list"], strict=True):
         yield folder_of(dict(zip(keys, values.values(), strict=True))), rest.take(rows.values)
-
-
-def typed(text: str | None, column: pa.Field, url: str) -> pa.Scalar:
-    """A folder's value as one of its column."""
-    try:
-        if text is None and not column.nullable:
-            raise ValueError("it is not nullable")
-        return pa.scalar(text, pa.string()).cast(column.type)
-    except (ValueError, NotImplementedError) as error:
-        raise ValueError(f"{url}: the folder value {text!r} does not fit column {column.name!r}: {error}") from None

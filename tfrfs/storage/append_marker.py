@@ -5,23 +5,19 @@ it with an error, and one that salvages steps over all of the tail. Zeros would 
 """
 
 import os
-import struct
 
-from fastcrc.crc32 import iscsi as crc32c
+from tfrfs.format import members
+from tfrfs.format.frames import OVERHEAD, header_for
 
 LONGEST = 40
 
-_MEMBER_START = b"\x1f\x8b\x08\x04\0\0\0\0\0\xff"
+_RESERVED_BLOCK = b"\x07"  # No inflater gets past it.
 
 
 def marker_for(head: bytes, size: int) -> bytes:
     """For a tail of `size` bytes that begins with `head`. Its random end makes it unique."""
-    if head.startswith(_MEMBER_START) and head[12:14] == b"TR":
-        fields = struct.pack("<BBII", 1, 0, min(size, 2**32 - 32), 0)
-        reserved_block = b"\x07"  # No inflater gets past it.
-        header = _MEMBER_START + struct.pack("<H2sH10sIc", 18, b"TR", 14, fields, crc32c(fields), reserved_block)
+    if members.parse_member(head):
+        header = members.header(members.Member(min(size, 2**32 - members.ALIGNMENT), 0, False)) + _RESERVED_BLOCK
     else:
-        length = struct.pack("<Q", max(0, size - 16))
-        crc = crc32c(length)
-        header = length + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+        header = header_for(max(0, size - OVERHEAD))
     return (header + os.urandom(LONGEST - len(header)))[:size]

@@ -15,8 +15,9 @@ from azure.core.exceptions import AzureError, ClientAuthenticationError, Service
 from azure.core.rest import HttpRequest
 from azure.storage.blob import generate_blob_sas
 
+from tfrfs.format.index import EDGE
 from tfrfs.storage.azure_upload import AzureUpload, precondition
-from tfrfs.storage.base import EDGE, Expect, FileInfo, Location, Source, Stage, Traits
+from tfrfs.storage.base import Expect, FileInfo, Location, Source, Stage, Traits
 from tfrfs.storage.buckets import LABEL, BucketStore, Details, Listing, checked_size
 from tfrfs.storage.objects import WRITE_IDS, PreconditionFailed, causes, network_error
 from tfrfs.storage.ranges import span

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, urlencode
 
+from tfrfs.format.frames import Buffer
 from tfrfs.parallel import Pipeline, lazy_property
-from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Source, Traits
+from tfrfs.storage.base import Expect, FileInfo, Location, Source, Traits
 from tfrfs.storage.buckets import BucketStage, Details
 from tfrfs.storage.ranges import span
 

@@ -10,19 +10,16 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
 from tfrfs.errors import ConflictError, warn
+from tfrfs.format.frames import Buffer, Offsets
+from tfrfs.format.index import EDGE
 from tfrfs.parallel import lazy_property, ordered_map
 from tfrfs.storage.write_ids import WriteId
 
-Buffer: TypeAlias = bytes | bytearray | memoryview
-
 SIDE_FOLDER = ".tfrfs"
-EDGE = 1024  # The bytes at each end of a file by which it is recognised.
 
 _NAME_IN_TEMPORARY = 200  # Bytes. With the id and the suffix, that stays within 255.
+_OPENINGS = 5
 _FIRST_PIECE = 2 << 20
 _PIECE = 4 << 20
 _PIECES_IN_FLIGHT = 8
@@ -107,6 +104,10 @@ class Location:
         return ConflictError(self.url, "someone else changed the file during this edit, which was not applied")
 
     def open(self, info: FileInfo | None = None) -> "Source":
+        """The version `info`, or else whichever is there."""
+        for _ in range(0 if info else _OPENINGS):
+            with contextlib.suppress(ConflictError):
+                return self.store.open(self, self.store.stat(self))
         return self.store.open(self, info or self.store.stat(self))
 
     def get(self, info: FileInfo | None = None) -> bytes:
@@ -184,6 +185,10 @@ class Store(abc.ABC):
         """A stage that extends `source` in place, if this store can do that safely. Publish it under `lock`."""
         return None
 
+    def is_appended(self, old: FileInfo, new: FileInfo) -> bool:
+        """Whether `new` is the very file of `old`, grown in place."""
+        return False
+
     def files_under(self, folder: str) -> dict[str, FileInfo | None]:
         """Every file below `folder` by path, and none if it is missing. Side folders below it may be left out."""
         return {}
@@ -219,7 +224,7 @@ class Source(abc.ABC):
     def __init__(self, location: Location, info: FileInfo) -> None:
         self.location = location
         self.info = info
-        self.size = info.size or 0
+        self.url, self.size = location.url, info.size or 0
         self._first_piece: bytes | None = None
 
     @abc.abstractmethod
@@ -235,7 +240,7 @@ class Source(abc.ABC):
     def tail(self) -> bytes:
         return self.head if self.size <= EDGE else self.read(self.size - EDGE, self.size)
 
-    def gather(self, starts: NDArray[np.int64], stops: NDArray[np.int64]) -> bytearray:
+    def gather(self, starts: Offsets, stops: Offsets) -> bytearray:
         """Ascending ranges, back to back. A remote store gets one request, gaps and all."""
         if not self.location.store.is_remote:
             return bytearray().join(map(self.read, starts.tolist(), stops.tolist()))

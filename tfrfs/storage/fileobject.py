@@ -9,17 +9,8 @@ import threading
 from collections.abc import Callable, Generator, Hashable
 from typing import Any
 
-from tfrfs.storage.base import (
-    Buffer,
-    Expect,
-    FileInfo,
-    Location,
-    Source,
-    Stage,
-    Store,
-    Traits,
-    redact,
-)
+from tfrfs.format.frames import Buffer
+from tfrfs.storage.base import Expect, FileInfo, Location, Source, Stage, Store, Traits, redact
 
 _STEP = 1 << 20
 

@@ -6,8 +6,9 @@ from collections.abc import Hashable
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from tfrfs.format.index import EDGE
 from tfrfs.storage import gcs_client
-from tfrfs.storage.base import EDGE, Expect, FileInfo, Location, Source, Stage, Traits
+from tfrfs.storage.base import Expect, FileInfo, Location, Source, Stage, Traits
 from tfrfs.storage.buckets import LABEL, BucketStore, Details, Listing, is_staged
 from tfrfs.storage.gcs_client import Reply
 from tfrfs.storage.gcs_upload import GcsComposition, GcsUpload, details_in, precondition

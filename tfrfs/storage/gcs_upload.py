@@ -9,8 +9,9 @@ from urllib.parse import quote
 
 from fastcrc.crc32 import iscsi as crc32c
 
+from tfrfs.format.frames import Buffer
 from tfrfs.parallel import Pipeline, lazy_property, ordered_map
-from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Source, Traits
+from tfrfs.storage.base import Expect, FileInfo, Location, Source, Traits
 from tfrfs.storage.buckets import LABEL, BucketStage, Details, is_staged
 from tfrfs.storage.objects import PreconditionFailed
 from tfrfs.storage.retry import TransientError, retrying

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
+from tfrfs.format.index import EDGE
 from tfrfs.storage import permissions, side_folder
-from tfrfs.storage.base import EDGE
 
 _LONGEST_NAME = 255
 _log = logging.getLogger("tfrfs.journal")

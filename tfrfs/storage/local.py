@@ -88,6 +88,11 @@ class LocalStore(Store):
         with _locked(target.path, location.url):
             yield
 
+    def is_appended(self, old: FileInfo, new: FileInfo) -> bool:
+        before, after = old.version, new.version
+        is_same_file = isinstance(before, Version) and isinstance(after, Version) and before.inode == after.inode
+        return is_same_file and (old.size or 0) < (new.size or 0)
+
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
         path, is_side_file = location.path, side_folder.holds(location.path)
         try:

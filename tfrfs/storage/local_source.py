@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfrfs.format.index import EDGE
 from tfrfs.parallel import lazy_property
-from tfrfs.storage.base import EDGE, FileInfo, Location, Source
+from tfrfs.storage.base import FileInfo, Location, Source
 from tfrfs.storage.gather import gather_ranges
 from tfrfs.storage.side_folder import BINARY
 

@@ -9,23 +9,15 @@ import time
 from collections.abc import Iterator
 from typing import IO
 
+from tfrfs.format.frames import Buffer
+from tfrfs.format.index import MAGIC
 from tfrfs.parallel import Pipeline
 from tfrfs.storage import append_marker, journal, permissions, side_folder, write_ids
-from tfrfs.storage.base import (
-    Buffer,
-    Expect,
-    Location,
-    Source,
-    Stage,
-    Traits,
-    after_publishing,
-    cleaning_up,
-)
+from tfrfs.storage.base import Expect, Location, Source, Stage, Traits, after_publishing, cleaning_up
 from tfrfs.storage.local_source import LocalSource, Version, copy_in_kernel
 
 _WORTH_A_THREAD = 256 << 10
 _COPY_STEP = 1 << 20
-_INDEX_MAGIC = b"TFRFSIDX"
 
 
 class _FileStage(Stage):
@@ -257,7 +249,7 @@ def _is_protected_index(path: str) -> bool:
     if side_folder.holds(path) or permissions.is_writable(path):
         return False
     with open(path, "rb") as file:
-        return file.read(len(_INDEX_MAGIC)) == _INDEX_MAGIC
+        return file.read(len(MAGIC)) == MAGIC
 
 
 def _write_all(descriptor: int, data: Buffer) -> None:

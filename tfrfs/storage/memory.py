@@ -8,7 +8,8 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
-from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Source, Stage, Traits
+from tfrfs.format.frames import Buffer
+from tfrfs.storage.base import Expect, FileInfo, Location, Source, Stage, Traits
 from tfrfs.storage.generic import FsspecStore
 
 _publishing = threading.RLock()

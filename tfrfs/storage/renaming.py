@@ -10,8 +10,9 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
+from tfrfs.format.frames import Buffer
 from tfrfs.storage import lock_file
-from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Stage, Traits, after_publishing
+from tfrfs.storage.base import Expect, FileInfo, Location, Stage, Traits, after_publishing
 from tfrfs.storage.retry import Backoff
 from tfrfs.storage.tree import TreeStore
 from tfrfs.storage.write_ids import WriteId

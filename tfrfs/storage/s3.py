@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from tfrfs.errors import ConflictError
+from tfrfs.format.index import EDGE
 from tfrfs.storage import s3_client, write_ids
-from tfrfs.storage.base import EDGE, SIDE_FOLDER, Expect, FileInfo, Location, Source, Stage, Traits
+from tfrfs.storage.base import SIDE_FOLDER, Expect, FileInfo, Location, Source, Stage, Traits
 from tfrfs.storage.buckets import LABEL, BucketStore, Details, Listing, is_side_file, is_staged
 from tfrfs.storage.objects import PreconditionFailed
 from tfrfs.storage.retry import retrying

@@ -14,8 +14,9 @@ from urllib.parse import quote, urlencode
 from fastcrc.crc32 import iso_hdlc as crc32
 
 from tfrfs.errors import ConflictError
+from tfrfs.format.frames import Buffer
 from tfrfs.parallel import Pipeline, Workers, for_each, lazy_property
-from tfrfs.storage.base import Buffer, Expect, FileInfo, Location, Source, Traits
+from tfrfs.storage.base import Expect, FileInfo, Location, Source, Traits
 from tfrfs.storage.buckets import BucketStage, Details, is_side_file, is_staged
 from tfrfs.storage.objects import WRITE_IDS, PreconditionFailed
 from tfrfs.storage.ranges import span

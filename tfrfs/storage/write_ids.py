@@ -1,6 +1,7 @@
 """The id that names a write's staged files, and by which another process tells whether the writer still runs."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 
 PATTERN = r"[0-9a-f]{32}"
 
+_UNKNOWN = "0" * 6
 _ID = re.compile(r"(.{6})(.{6})(.{4}).{16}")  # The machine, the process, when that started, and a random part.
 _running: "weakref.WeakValueDictionary[str, WriteId]" = weakref.WeakValueDictionary()
 
@@ -19,8 +21,7 @@ class WriteId(str):
 
     @classmethod
     def new(cls) -> "WriteId":
-        pid = os.getpid()
-        write_id = cls(f"{_machine()}{pid % 2**24:06x}{_start_of(pid) or '0000'}{secrets.token_hex(8)}")
+        write_id = cls(_identity(os.getpid()) + secrets.token_hex(8))
         _running[str(write_id)] = write_id
         return write_id
 
@@ -33,17 +34,23 @@ def is_running(write_id: str) -> bool | None:
     if write_id in _running:
         return True
     match = _ID.fullmatch(write_id)
-    if not match or match[1] != _machine() or not _start_of(os.getpid()):
+    if not match or match[1] != _machine() or match[1] == _UNKNOWN:
         return None
     pid = int(match[2], 16)
     return pid != os.getpid() and _start_of(pid) == match[3]
 
 
+@functools.cache
+def _identity(pid: int) -> str:
+    return f"{_machine()}{pid % 2**24:06x}{_start_of(pid) or '0000'}"
+
+
+@functools.cache
 def _machine() -> str:
     """Equal for processes that see the same process ids."""
     with contextlib.suppress(OSError):
         return _digest(Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid"), 3)
-    return "0" * 6
+    return _UNKNOWN
 
 
 def _start_of(pid: int) -> str | None:

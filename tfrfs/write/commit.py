@@ -60,6 +60,7 @@ class Commit:
         self.changes: list[Change] = []
         self.marks: list[Location] = []  # These stop other programs while the commit runs.
         self.success: Location | None = None  # This says, to other programs, that it has ended.
+        self.is_exclusive = False  # Whether a file in the way is reported as in mode "x", or as a conflict.
         self.intents: list[Intent] = []
         self._done: set[Location] = set()
         self._open: dict[Output, Change] = {}
@@ -100,6 +101,10 @@ class Commit:
             self.intents[0] = self.intents[0].advance(State.COMMITTED)
         except BaseException as error:
             if not self._is_committed_despite(error):
+                if isinstance(error, FileExistsError) and not self.is_exclusive:
+                    raise ConflictError(
+                        error.filename, "someone else created it meanwhile, so nothing was changed"
+                    ) from None
                 raise
         try:
             self.finish()
@@ -123,13 +128,21 @@ class Commit:
         finally:
             self._release()
 
-    def finish(self) -> None:
+    def finish(self, afterwards: Callable[[], object] = lambda: None) -> None:
         """Carry out a committed change. Any number of processes may, at once."""
-        rest = [change for change in self.changes if change.before]
-        if self.success and rest:
-            self.success.store.remove(self.success)
-        self._each(self._apply, [change for change in rest if change.staged])
-        self._each(self._delete, [change for change in rest if not change.staged])
+        first, rest = self.intents[0], [change for change in self.changes if change.before]
+        try:
+            if self.success and rest:
+                self.success.store.remove(self.success)
+            self._each(self._apply, [change for change in rest if change.staged])
+            if deletions := [change for change in rest if not change.staged]:
+                first.folder.store.stat(first.location)  # Once it has gone, an equal file may be a later commit's.
+                self._each(self._delete, deletions)
+            afterwards()
+        except (ConflictError, FileNotFoundError, FileExistsError):
+            if first.location.find():
+                raise
+            return  # Another process has finished it, and the files have changed again.
         if self.success:
             self.success.put([])
         self._withdraw(with_marks=True)
@@ -157,8 +170,11 @@ class Commit:
             success = self.success.name if self.success and folder == first else None
             listed = [_step(folder, change) for change in changes]
             self.intents.append(Intent(folder, self.id, folders, listed, marks.get(folder), success))
-        self.intents[0] = self.intents[0].put()
-        self._each(Intent.put, self.intents[1:])
+        try:
+            self.intents[0] = self.intents[0].put()
+            self._each(Intent.put, self.intents[1:])
+        except FileExistsError:
+            raise _cleared(self.changes[0]) from None
 
     def _check(self) -> None:
         """Each commit announces itself before it lists the others, so of two that overlap, one sees the other."""
@@ -206,13 +222,14 @@ class Commit:
 
     def _delete(self, change: Change) -> None:
         target = change.target
-        if change.before is None or not target.find():
+        if change.before is None:
             return
         remove = functools.partial(target.store.remove, target, change.before)
-        if is_record(target):
-            remove()
-        else:
-            publish_shard(target, change.before, remove, change.sidecar, None)
+        try:
+            remove() if is_record(target) else publish_shard(target, change.before, remove, change.sidecar, None)
+        except ConflictError:
+            if target.find():
+                raise
         self._done.add(target)
 
     def _is_committed_despite(self, error: BaseException) -> bool:

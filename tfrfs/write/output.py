@@ -9,10 +9,10 @@ from fastcrc.crc32 import iscsi as crc32c
 from tfrfs.format import members
 from tfrfs.format.chunks import Chunk, Envelope, Packing
 from tfrfs.format.frames import BLOCK_SIZE, Block, Buffer, Offsets, offsets_of
-from tfrfs.format.index import Fingerprint, Index, IndexBuilder, Layout
+from tfrfs.format.index import EDGE, Fingerprint, Index, IndexBuilder, Layout
 from tfrfs.parallel import Pipeline, usable_cores
 from tfrfs.read.seeker import Seeker
-from tfrfs.storage.base import EDGE, Source, Stage
+from tfrfs.storage.base import Source, Stage
 
 _BATCH = BLOCK_SIZE // 2
 _HUGE = 8 * BLOCK_SIZE

@@ -124,6 +124,7 @@ class Succession:
         if self._options.index is True or self._manifest:  # Without sidecars, the folder is to stay free of `.tfrfs`.
             names = (pattern.name_of(pattern.location(number)) for number in range(count))
             commit.add_manifest(pattern.manifest, self._manifest, names)
+        commit.is_exclusive = self._options.mode == "x"
         commit.publish()
 
     def _inspect(self, number: int) -> FileInfo:

@@ -41,17 +41,21 @@ def recover(intent: Intent, resolver: Resolver) -> bool:
     if first.state != State.COMMITTED:
         commit.undo(added=first.state == State.CHECKED)
         return False
+
+    def index_anew() -> None:
+        """The writer had the new indexes in its memory."""
+        for folder, step in steps:
+            if step.indexed and not (sidecar := Sidecar.default(folder.below(step.name))).find():
+                with contextlib.closing(sidecar.shard.open()) as source:
+                    put_index(sidecar, index_by_scan(source, LARGEST_RECORD), source.info.version)
+
     try:
-        commit.finish()
+        commit.finish(index_anew)
     except (ConflictError, FileExistsError) as error:
         url = error.url if isinstance(error, ConflictError) else error.filename
         reason = "it was changed or lost while a commit to it was unfinished"
         advice = f"move it elsewhere and run `tfrfs repair` again; the commit is described in {first.location.url}"
         raise ConflictError(url, f"{reason} ({error}): {advice}") from None
-    for folder, step in steps:
-        if step.indexed and not (sidecar := Sidecar.default(folder.below(step.name))).find():
-            with contextlib.closing(sidecar.shard.open()) as source:
-                put_index(sidecar, index_by_scan(source, LARGEST_RECORD), source.info.version)
     return True
 
 
@@ -73,12 +77,15 @@ class SideFolder:
     def __init__(self, folder: Location) -> None:
         self.folder, side = folder, folder.below(SIDE_FOLDER)
         self.indexed: list[str] = []
+        self.has_intents = False
         self.staged: dict[str, list[Location]] = defaultdict(list)
         with contextlib.suppress(PermissionError):
             for path in side.store.files_under(side.path):
                 name = path[len(side.path) :].lstrip("/")
                 if match := _STAGED.fullmatch(name):
                     self.staged[match[1] or match[2]].append(side.at(path))
+                elif name.endswith(".intent"):
+                    self.has_intents = True
                 elif name.endswith(".idx") and "/" not in name:
                     self.indexed.append(name.removesuffix(".idx"))
 
