@@ -72,9 +72,9 @@ class ConflictError(_ShardError):
 class UnfinishedError(ConflictError):
     """A change of several shards is under way, or its writer died. `tfrfs.repair` finishes or undoes it."""
 
-    def __init__(self, url: str, reason: str, commit: str = "") -> None:
+    def __init__(self, url: str, reason: str, writer: str = "") -> None:
         super().__init__(url, reason)
-        self.commit = commit
+        self.writer = writer
 
 
 class MissingShardError(TFRecordError, FileNotFoundError):

@@ -316,7 +316,7 @@ def test_partition_values_stay_text(spark, out, tmp_path):
     data = [(number, value, datetime.date(2020, 1, 1 + number % 2)) for number, value in enumerate(values * 2)]
     df = spark.createDataFrame(data, "id long, key string, day date")
     save(df, out, partitionBy="key,day")
-    assert os.listdir(tmp_path) == ["out"] and len(os.listdir(out)) == len(values) + 1
+    assert os.listdir(tmp_path) == ["out"] and len(set(os.listdir(out)) - {".tfrfs", "_SUCCESS"}) == len(values)
     assert rows(load(spark, out, df.schema)) == rows(df)
     assert load(spark, out).dtypes == [("id", "bigint"), ("key", "string"), ("day", "string")]
     assert rows(load(spark, f"{out}/key=007", "key string", basePath=out)) == [("007",), ("007",)]
@@ -329,7 +329,7 @@ def test_dynamic_overwrite_keeps_other_folders(spark, out):
         save(spark.sql("select 9 id, 1 key"), out, partitionBy="key")
     assert ids(out) == [0, 2, 9]
     save(spark.sql("select 8 id, 1 key"), out, partitionBy="key")
-    assert ids(out) == [8] and sorted(os.listdir(out)) == ["_SUCCESS", "key=1"]
+    assert ids(out) == [8] and sorted(os.listdir(out)) == [".tfrfs", "_SUCCESS", "key=1"]
 
 
 def test_the_manual(spark, tmp_path):

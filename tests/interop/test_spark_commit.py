@@ -6,7 +6,6 @@ import pickle
 import pyarrow as pa
 import pytest
 from pyspark.sql.types import LongType, StringType, StructField, StructType
-from tfrfs.spark.folders import below
 
 import tfrfs
 from tests import reference
@@ -65,7 +64,7 @@ def test_speculative_twin_is_not_published(place):
     job.publish([winner])
     name = winner.parts[0].name
     assert ids(place) == [1, 2]
-    assert place.names() == [f".tfrfs/{name}.idx", "_SUCCESS", name]
+    assert [name for name in place.names() if "/sets/" not in name] == [f".tfrfs/{name}.idx", "_SUCCESS", name]
     assert tfrfs.verify(place.root, **place.kw) == []
 
 
@@ -74,7 +73,7 @@ def test_large_part_is_moved_on_s3(s3):
     text = [record.hex() for record in reference.noise(60, 50_000)]
     job.publish([job.stage([pa.record_batch({"id": range(60), "key": text})])])
     assert tfrfs.decode(tfrfs.Reader(s3.root, **s3.kw)[59])["key"] == [text[59].encode()]
-    assert len(s3.names()) == 3 and not s3.pending_uploads()
+    assert len(s3.names()) == 4 and not s3.pending_uploads()
 
 
 @pytest.mark.parametrize(("content", "says"), [(None, "is not there"), (b"cut", "has 3 of its")])
@@ -94,27 +93,25 @@ def test_failure_while_moving_restores_the_folder(place, monkeypatch):
     write(place, [9])
     before, job = place.names(), job_for(place, maxRecordsPerFile=1)
     report = staged(job, [1, 2, 3])
-    fail_call(monkeypatch, job._commit.folder.store, "move", lambda _, target: "c002" in target.name)
+    fail_call(monkeypatch, job._job.folder.store, "move", lambda _, target, expect: "c002" in target.name)
     with pytest.raises(OSError, match="injected"), job:
         job.publish([report])
     assert place.names() == before and ids(place) == [9]
 
 
 def test_half_replaced_folder_does_not_pass_for_a_dataset(local, monkeypatch):
-    reference.write(local / "old", [tfrfs.encode({"id": 9})])
+    reference.write(local / "part-0", [tfrfs.encode({"id": 9})])
     job = job_for(local)
     report = staged(job, [1])
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="marked as unfinished"), job:
-        fail_call(patch, job._commit.folder.store, "remove", lambda location: location.name == "old")
+    with monkeypatch.context() as patch, pytest.raises(tfrfs.PartialWriteError, match="tfrfs repair"), job:
+        fail_call(patch, job._job.folder.store, "remove", lambda location, *_: location.name == "part-0")
         job.publish([report])
-    write(local, [2], overwrite=False)
     assert "_SUCCESS" not in local.names()
-    with pytest.raises(tfrfs.NotTFRecordError, match="has not finished"):
-        ids(local)
-    with pytest.raises(tfrfs.NotTFRecordError, match="still committing"):
-        dataset(local.root)
+    for attempt in (lambda: ids(local), lambda: dataset(local.root)):
+        with pytest.raises(tfrfs.UnfinishedError):
+            attempt()
     write(local, [3])
-    assert ids(local) == [3] and len(local.names()) == 3
+    assert ids(local) == [3] and len(local.names()) == 4
 
 
 def test_overwrite_overtaken_by_another_fails(local):
@@ -126,21 +123,34 @@ def test_overwrite_overtaken_by_another_fails(local):
     assert ids(local) == [2]
 
 
-def test_overwrite_deletes_nothing_outside_its_folder(place):
-    place.put("out-2/keep", b"x")
-    place.put("out/drop", b"x")
+def test_overwrite_deletes_only_earlier_parts(place):
+    kept = {"out-2/part-0": b"x", "out/.git/HEAD": b"x", "out/train.py": b"x = 1", "out/_temporary/0/part-0": b"x"}
+    for name, content in (kept | {"out/part-r-00000": b"x", "out/day=1/part-00000.parquet": b"x"}).items():
+        place.put(name, content)
     write(type(place)(place / "out/", place.options), [1])
-    assert "out-2/keep" in place.names() and "out/drop" not in place.names()
+    assert set(kept) < set(place.names()) and len(place.names()) == len(kept) + 4
+
+
+@pytest.mark.parametrize("name", ["train.tfrecord", "other-job/part-00000"])
+def test_overwrite_refuses_other_shards_by_name(place, name):
+    job = job_for(place)
+    report = staged(job, [1])
+    reference.write(place / name, [b"precious"], index=False, **place.kw)
+    for attempt in (lambda: job.publish([report]), lambda: job_for(place)):
+        with pytest.raises(ValueError, match=name), job:
+            attempt()
+    assert place.names() == [name]
 
 
 def test_overwrite_does_not_follow_links(local, tmp_path_factory):
     outside = tmp_path_factory.mktemp("outside")
-    (outside / "keep").touch()
     os.symlink(outside, local / "key=k1")
     with pytest.raises(ValueError, match="symbolic link"):
         write(local, [1], partitionBy="key")
-    write(local, [1])
-    assert os.listdir(outside) == ["keep"] and not os.path.lexists(local / "key=k1")
+    (outside / "part-0").touch()
+    with pytest.raises(ValueError, match="symbolic link"):
+        write(local, [1])
+    assert os.listdir(outside) == ["part-0"]
 
 
 def test_destinations_that_are_refused(local, s3):
@@ -208,7 +218,7 @@ def test_bad_options(options, says):
 
 def test_hadoop_settings():
     settings = session(**{"fs.defaultFS": "memory://cluster", "fs.s3a.bucket.b.encryption.algorithm": "SSE-KMS"})
-    assert below(settings.locate("/data", None), "x").path == "/cluster/data/x"
+    assert settings.locate("/data", None).below("x").path == "/cluster/data/x"
     assert settings.locate("file:/data", None).path == "/data"
     with pytest.raises(ValueError, match="absolute path"):
         settings.locate("data", None)

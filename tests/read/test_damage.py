@@ -12,7 +12,7 @@ from crc32c import crc32c
 
 import tfrfs
 from tests.reference import framed, header, make_records, members, noise, run_python, write
-from tfrfs.format import parser
+from tfrfs.format import deflating, parser
 
 RECORDS = make_records(12, 5, 60)
 LAYOUTS = {
@@ -201,6 +201,10 @@ def test_a_cut_between_members_shows_without_an_index():
 
 def test_a_reserved_gzip_flag_is_damage_as_it_is_to_tensorflow():
     assert tfrfs.verify(io.BytesIO(flipped(shard(compression="gzip")[0], 3, 0x80)))
+
+
+def test_isals_private_reader_still_inflates_many_members_in_one_call():
+    assert bytes(deflating.inflate_members(gzip.compress(b"ab") + gzip.compress(b"c"), 3)) == b"abc"
 
 
 def test_the_codec_checksum_is_checked():

@@ -275,6 +275,11 @@ def test_errors_pickle():
         assert (type(copy), vars(copy), str(copy)) == (type(error), vars(error), str(error))
 
 
+def test_read_stays_a_function_beside_the_package_of_its_name():
+    code = "import tfrfs, tfrfs.cli, tfrfs.read.splits; print(tfrfs.read.__name__)"
+    assert run_python(code).stdout == "read\n"
+
+
 def test_importing_loads_no_framework():
     heavy = "{'numba', 'pyarrow', 'torch', 'flask', 'tensorflow', 'pyspark', 's3fs', 'gcsfs'}"
     assert run_python(f"import sys, tfrfs.cli; print({heavy} & set(sys.modules))").stdout == "set()\n"

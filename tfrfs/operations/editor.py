@@ -260,6 +260,8 @@ class Editor:
         """What a writer staged before it died may hold the records that were just removed."""
         for folder, names in self._listing.folders().items():
             side = SideFolder(folder)
+            for file in side.set_aside:
+                warn(f"{file.url} may hold removed records: delete it once you have taken what you need")
             for write_id in side.abandoned():
                 if not ((is_running(write_id) is False or side.stages_any(write_id, names)) and side.clear(write_id)):
                     staged = side.staged[write_id][0].url

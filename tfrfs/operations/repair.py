@@ -122,6 +122,9 @@ def leftovers(listing: Listing) -> Iterator[TFRecordError]:
         for write_id in set(abandoned) - {intent.id for intent in intents}:
             reason = f"{_staged(side, write_id, 'left')}: if its writer has died, run `tfrfs repair`"
             yield LeftoverError(side.staged[write_id][0].url, reason)
+        for file in side.set_aside:
+            if names is None or file.name.rsplit(".", 2)[0] in names:
+                yield LeftoverError(file.url, "a write set these old bytes aside: take what you need, and delete it")
         for shard in orphans:
             if shard.name not in named:
                 advice = "put it back, or accept its loss with `tfrfs repair --forget-missing`"

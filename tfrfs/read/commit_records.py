@@ -47,6 +47,8 @@ class Intent(NamedTuple):
     steps: list[Step]
     mark: str | None = None  # A file that stops other programs while the commit runs.
     success: str | None = None  # A file that is absent while files are replaced, and is put at the end.
+    owner: str = ""  # The write id of the process that publishes.
+    time: float = 0  # When it began to.
     state: State = State.ANNOUNCED
     aborted: bool = False
     info: FileInfo | None = None
@@ -104,7 +106,7 @@ class Intent(NamedTuple):
     def error(self) -> UnfinishedError:
         url = self.folder.url
         advice = f"if its writer has died, run `tfrfs repair {shlex.quote(url)}`"
-        return UnfinishedError(url, f"a change of several shards has not finished: {advice}", self.id)
+        return UnfinishedError(url, f"a change of several shards has not finished: {advice}", self.owner)
 
 
 class CommitRecords:
@@ -127,7 +129,7 @@ class CommitRecords:
     def manifests(self) -> dict[Location, str]:
         """Each manifest, with the text that the names in it start with."""
         found = (name for name in self.files if name.endswith(".json"))
-        return {record_at(self.folder, name): name.rsplit(".", 2)[0] for name in found}
+        return {record_at(self.folder, name): name.partition(".")[2].removesuffix(".json") for name in found}
 
 
 def record_at(folder: Location, name: str) -> Location:
@@ -146,7 +148,7 @@ def folder_of(file: Location) -> Location:
 def manifest_at(folder: Location, prefix: str, key: str) -> Location:
     """Where the set that `key` stands for is listed. By `prefix`, readers of other sets need not fetch it."""
     prefix = os.fsencode(prefix)[:_PREFIX_IN_NAME].decode(errors="ignore")
-    return record_at(folder, f"{prefix}.{hashlib.blake2b(os.fsencode(key), digest_size=8).hexdigest()}.json")
+    return record_at(folder, f"{hashlib.blake2b(os.fsencode(key), digest_size=8).hexdigest()}.{prefix}.json")
 
 
 def encode_manifest(commit_id: str, names: Iterable[str]) -> bytes:

@@ -51,9 +51,10 @@ class Entry(NamedTuple):
 
     def begins_as(self, earlier: "Entry") -> bool:
         """Whether this is the same shard, unchanged or appended to in place, which no commit does."""
-        if self.location.path != earlier.location.path or not (self.info and earlier.info):
-            return self.key == earlier.key
-        return self.key == earlier.key or self.location.store.is_appended(earlier.info, self.info)
+        now, then = self.info, earlier.info
+        if now and then and now.inode and (self.location, now.inode) == (earlier.location, then.inode):
+            return self.key == earlier.key or (now.size or 0) > (then.size or 0)
+        return self.key == earlier.key
 
     @property
     def partition(self) -> Partition:
@@ -117,7 +118,7 @@ class Listing:
         for attempt in range(_TRIES):
             self._list()
             passing = [error for error in self.problems if isinstance(error, ConflictError | MissingShardError)]
-            running = any(isinstance(e, UnfinishedError) and is_running(e.commit) is not False for e in passing)
+            running = any(isinstance(e, UnfinishedError) and is_running(e.writer) is not False for e in passing)
             if not passing or (list(map(str, passing)) == seen and not running):
                 break
             seen = list(map(str, passing))

@@ -7,7 +7,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
 from tfrfs.errors import ConflictError, warn
@@ -36,6 +36,7 @@ class FileInfo(NamedTuple):
     head: bytes | None = None
     label: str | None = None  # As given to `Store.stage`, on stores that keep labels. Listings need not give it.
     uncommitted: int = 0  # The bytes past `size` that an unfinished append has left.
+    inode: int | None = None  # Where files can grow in place. It stays the same when they do.
 
 
 # The precondition of a write: what must be at the destination for it to be published.
@@ -48,7 +49,7 @@ class Location:
 
     store: "Store"
     path: str
-    url: str
+    url: str = field(compare=False)
 
     @property
     def name(self) -> str:
@@ -184,10 +185,6 @@ class Store(abc.ABC):
     def append(self, source: "Source") -> "Stage | None":
         """A stage that extends `source` in place, if this store can do that safely. Publish it under `lock`."""
         return None
-
-    def is_appended(self, old: FileInfo, new: FileInfo) -> bool:
-        """Whether `new` is the very file of `old`, grown in place."""
-        return False
 
     def files_under(self, folder: str) -> dict[str, FileInfo | None]:
         """Every file below `folder` by path, and none if it is missing. Side folders below it may be left out."""

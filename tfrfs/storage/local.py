@@ -48,7 +48,7 @@ class LocalStore(Store):
             if Version.of(before) == Version.of(status):
                 break
         label = permissions.read_label(path) if path.endswith(".idx") else None
-        return FileInfo(status.st_size, Version.of(status), label=label)
+        return FileInfo(status.st_size, Version.of(status), label=label, inode=status.st_ino)
 
     def open(self, location: Location, info: FileInfo) -> Source:
         if info.size is None:
@@ -87,11 +87,6 @@ class LocalStore(Store):
             return
         with _locked(target.path, location.url):
             yield
-
-    def is_appended(self, old: FileInfo, new: FileInfo) -> bool:
-        before, after = old.version, new.version
-        is_same_file = isinstance(before, Version) and isinstance(after, Version) and before.inode == after.inode
-        return is_same_file and (old.size or 0) < (new.size or 0)
 
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
         path, is_side_file = location.path, side_folder.holds(location.path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
@@ -11,7 +12,16 @@ from tfrfs.format.chunks import Packing
 from tfrfs.format.detect import UNFINISHED_MARK
 from tfrfs.index.sidecar import Sidecar, fingerprint_of
 from tfrfs.parallel import for_each
-from tfrfs.read.commit_records import CommitRecords, Intent, State, Step, encode_manifest, folder_of, is_record
+from tfrfs.read.commit_records import (
+    CommitRecords,
+    Intent,
+    State,
+    Step,
+    encode_manifest,
+    folder_of,
+    is_record,
+    read_manifest,
+)
 from tfrfs.storage import retry
 from tfrfs.storage.base import Expect, FileInfo, Location, Traits
 from tfrfs.storage.write_ids import WriteId
@@ -56,7 +66,8 @@ class Commit:
 
     def __init__(self, root: Location | None = None, commit_id: str | None = None) -> None:
         """Files below `root` are staged in its side folder, and others beside their targets."""
-        self.id, self.root = commit_id or WriteId.new(), root
+        self._owner = WriteId.new()
+        self.id, self.root = commit_id or self._owner, root
         self.changes: list[Change] = []
         self.marks: list[Location] = []  # These stop other programs while the commit runs.
         self.success: Location | None = None  # This says, to other programs, that it has ended.
@@ -64,7 +75,7 @@ class Commit:
         self.intents: list[Intent] = []
         self._done: set[Location] = set()
         self._open: dict[Output, Change] = {}
-        self._tag = WriteId.new()[-6:] if commit_id else ""  # Several processes stage for one such commit.
+        self._tag = self._owner[-6:] if commit_id else ""  # Several processes stage for one such commit.
 
     def open(
         self, target: Location, before: FileInfo | None, packing: Packing, sidecar: Sidecar | None, copies: bool = False
@@ -89,7 +100,8 @@ class Commit:
 
     def staging_place(self, target: Location) -> Location:
         number = len(self.changes) + len(self._open)
-        return (self.root.below(target.name) if self.root else target).temporary(f"{self._tag}{number}-{self.id}")
+        name = "_" * bool(self._tag) + target.name  # Or else a job's usual glob, */part-*, would match it.
+        return (self.root.below(name) if self.root else target).temporary(f"{self._tag}{number}-{self.id}")
 
     def publish(self) -> None:
         """Raises `PartialWriteError` if the commit is decided but unfinished. After any other error it is undone."""
@@ -115,7 +127,7 @@ class Commit:
             error.add_note(str(partial))
             raise
         finally:
-            self._release()
+            self._owner.release()
 
     def abort(self) -> None:
         """Delete what is staged, unless an intent still needs it."""
@@ -126,7 +138,7 @@ class Commit:
             if not self.intents:
                 self._unstage([*self.changes, *self._open.values()])
         finally:
-            self._release()
+            self._owner.release()
 
     def finish(self, afterwards: Callable[[], object] = lambda: None) -> None:
         """Carry out a committed change. Any number of processes may, at once."""
@@ -169,7 +181,9 @@ class Commit:
             folders = [folder.way_to(other) for other in (steps if folder == first else [first])]
             success = self.success.name if self.success and folder == first else None
             listed = [_step(folder, change) for change in changes]
-            self.intents.append(Intent(folder, self.id, folders, listed, marks.get(folder), success))
+            self.intents.append(
+                Intent(folder, self.id, folders, listed, marks.get(folder), success, self._owner, time.time())
+            )
         try:
             self.intents[0] = self.intents[0].put()
             self._each(Intent.put, self.intents[1:])
@@ -245,25 +259,32 @@ class Commit:
                 if all(change.is_done() for change in self.changes):
                     self.changes = []
                     return True
-                self.undo(added=not self._is_superseded())  # A move may have landed after that.
+                self._unstage(self.changes)
+                self.changes = self._unclaimed()
+                self.undo(added=True)  # A move may have landed after that.
             else:
                 self.undo(added=False)
         except Exception as failure:
             error.add_note(f"Undoing failed too ({failure}): run `tfrfs repair`, and see what it did before you retry.")
         return False
 
-    def _is_superseded(self) -> bool:
-        """Whether a later commit has taken these names over. Its files could equal ours."""
-        manifests = (change for change in self.changes if is_record(change.target) and not change.is_done())
-        versions = ((change.target.find(), change.before) for change in manifests)
-        return bool(self._overlapping()) or any(
-            now and now.version != (then and then.version) for now, then in versions
-        )
+    def _unclaimed(self) -> list[Change]:
+        """The changes whose files cannot be a later commit's, which may have written equal ones."""
+        claimed = {
+            other.folder.below(step.name)
+            for other in self._overlapping()
+            for step in other.steps
+            if other.state != State.ANNOUNCED and step.digest in {change.digest for change in self.changes}
+        }
+        for manifest in (change for change in self.changes if is_record(change.target) and not change.is_done()):
+            claimed.update(map(folder_of(manifest.target).below, read_manifest(manifest.target)))
+        return [change for change in self.changes if change.target not in claimed]
 
     def _withdraw(self, with_marks: bool) -> None:
         def unmark(mark: Location) -> None:
-            if (found := mark.find()) and found.size == len(UNFINISHED_MARK) and mark.get(found) == UNFINISHED_MARK:
-                mark.store.remove(mark)
+            with contextlib.suppress(ConflictError):  # Another process was faster.
+                if (found := mark.find()) and is_mark(mark, found):
+                    mark.store.remove(mark)
 
         self._each(unmark, self.marks if with_marks else [])
         for intents in (self.intents[1:], self.intents[:1]):  # The first holds the decision, so it goes last.
@@ -287,9 +308,9 @@ class Commit:
         places = [intent.folder for intent in self.intents] or [change.target for change in self.changes[:1]]
         for_each(action, items, min(_AT_ONCE, max((place.store.concurrency for place in places), default=1)))
 
-    def _release(self) -> None:
-        if isinstance(self.id, WriteId):
-            self.id.release()
+
+def is_mark(location: Location, info: FileInfo) -> bool:
+    return info.size == len(UNFINISHED_MARK) and location.get(info) == UNFINISHED_MARK
 
 
 def digest_of(location: Location, info: FileInfo | None = None) -> str:

@@ -23,7 +23,7 @@ from tfrfs.storage.resolve import Resolver
 from tfrfs.storage.search import search
 from tfrfs.write.commit import Change, Commit
 from tfrfs.write.output import Output
-from tfrfs.write.recovery import SideFolder, recover
+from tfrfs.write.recovery import SideFolder, clear_way
 
 _PART = re.compile(r"([^/]+=[^/]*/)*part-([mr]-|unfinished-)?[0-9a-f][^/]*")
 _SUFFIXES = {None: "", "gzip": ".gz", "zlib": ".deflate"}  # Hadoop's readers go by these.
@@ -68,8 +68,7 @@ class PartsJob:
         if replaced:
             self._refuse_links(new)
             places = {*new, *map(posixpath.dirname, self._old_parts(replaced))}
-            for intent in {each.id: each for at in places for each in CommitRecords(self._at(at)).intents()}.values():
-                recover(intent, Resolver())
+            clear_way((intent for at in places for intent in CommitRecords(self._at(at)).intents()), Resolver())
         old = self._old_parts(replaced)
         commit.changes += [Change(file, file.store.stat(file)) for file in map(folder.below, old)]
         try:

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 
 from tfrfs.errors import BadIndexError
 from tfrfs.format.chunks import Packing
-from tfrfs.format.detect import UNFINISHED_MARK
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import ordered_map
 from tfrfs.read.commit_records import manifest_at, read_manifest
@@ -20,7 +19,7 @@ from tfrfs.read.listing import Entry
 from tfrfs.read.shard_names import holds_records
 from tfrfs.storage.base import FileInfo, Location
 from tfrfs.storage.resolve import Name
-from tfrfs.write.commit import Change, Commit
+from tfrfs.write.commit import Change, Commit, is_mark
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.recovery import make_way
 
@@ -89,7 +88,7 @@ class Succession:
             raise self._existing[others[0]].refusal("absent")
         found = ordered_map(self._inspect, others, pattern.root.store.concurrency)
         self._versions = dict(zip(others, found, strict=True))
-        self._marks = {number for number, info in self._versions.items() if self._is_mark(number, info)}
+        self._marks = {number for number, info in self._versions.items() if is_mark(self._existing[number], info)}
         self._versions |= {number: read[self._existing[number].identity] for number in self._sources}
         listed = set(read_manifest(pattern.manifest, self._manifest) if self._manifest else ())
         self._listed = {number for number, file in self._existing.items() if pattern.name_of(file) in listed}
@@ -130,12 +129,9 @@ class Succession:
     def _inspect(self, number: int) -> FileInfo:
         file = self._existing[number]
         info = file.store.stat(file)
-        if info.size is None or (info.size and not holds_records(file, info) and not self._is_mark(number, info)):
+        if info.size is None or (info.size and not holds_records(file, info) and not is_mark(file, info)):
             raise self._refusal(number, "is not a TFRecord file")
         return info
-
-    def _is_mark(self, number: int, info: FileInfo) -> bool:
-        return info.size == len(UNFINISHED_MARK) and self._existing[number].get(info) == UNFINISHED_MARK
 
     def _may_delete(self, number: int) -> bool:
         if self._sources:  # The set is cut anew, and the records of any other shard would be lost.

@@ -3,6 +3,7 @@
 import contextlib
 import posixpath
 import re
+import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 
@@ -11,12 +12,13 @@ from tfrfs.format.frames import LARGEST_RECORD
 from tfrfs.index.building import index_by_scan
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.read.commit_records import CommitRecords, Intent, State, Step, folder_of
-from tfrfs.storage import write_ids
+from tfrfs.storage import retry, write_ids
 from tfrfs.storage.base import SIDE_FOLDER, FileInfo, Location
 from tfrfs.storage.resolve import Resolver
 from tfrfs.write.commit import Change, Commit
 from tfrfs.write.publishing import put_index
 
+_GRACE = 60  # Seconds.
 # The last two forms are those of 0.1.0.
 _STAGED = re.compile(rf"(?:.*[-./])?({write_ids.PATTERN})\.tmp|job-({write_ids.PATTERN})/.*", re.DOTALL)
 
@@ -27,8 +29,8 @@ def recover(intent: Intent, resolver: Resolver) -> bool:
     One whose writer is known to run is not undone. A writer that runs elsewhere fails with `ConflictError`.
     """
     first = Intent.read(_follow(intent.folder, intent.folders[0], resolver), intent.id)
-    if first and first.state != State.COMMITTED and write_ids.is_running(intent.id):
-        raise UnfinishedError(intent.folder.url, "another writer is changing these shards right now", intent.id)
+    if first and first.state != State.COMMITTED and write_ids.is_running(intent.owner):
+        raise UnfinishedError(intent.folder.url, "another writer is changing these shards right now", intent.owner)
     if not (first := first and first.settle()):  # It has just ended, or was undone before this intent was put.
         first = Intent(intent.folder, intent.id, ["."], intent.steps, aborted=True)
     others = (Intent.read(_follow(first.folder, way, resolver), intent.id) for way in first.folders[1:])
@@ -65,10 +67,20 @@ def make_way(files: Iterable[Location], resolver: Resolver) -> bool:
     for file in files:
         folder = folder_of(file)
         names[folder].add(folder.way_to(file))
-    intents = {intent.id: intent for folder in names for intent in CommitRecords(folder).intents(names[folder])}
-    for intent in intents.values():
+    return clear_way((intent for folder in names for intent in CommitRecords(folder).intents(names[folder])), resolver)
+
+
+def clear_way(intents: Iterable[Intent], resolver: Resolver) -> bool:
+    """Recover these commits for a new writer. One that may be running on another machine first gets time to end."""
+    distinct = {intent.id: intent for intent in intents}
+    for intent in distinct.values():
+        seconds = min(_GRACE, intent.time + _GRACE - time.time()) if write_ids.is_running(intent.owner) is None else 0
+        for _ in range(int(seconds)):
+            if not intent.location.find():
+                break
+            retry.sleep(1)
         recover(intent, resolver)
-    return bool(intents)
+    return bool(distinct)
 
 
 class SideFolder:
@@ -77,6 +89,7 @@ class SideFolder:
     def __init__(self, folder: Location) -> None:
         self.folder, side = folder, folder.below(SIDE_FOLDER)
         self.indexed: list[str] = []
+        self.set_aside: list[Location] = []  # Old content that only its owner can judge.
         self.has_intents = False
         self.staged: dict[str, list[Location]] = defaultdict(list)
         with contextlib.suppress(PermissionError):
@@ -84,6 +97,8 @@ class SideFolder:
                 name = path[len(side.path) :].lstrip("/")
                 if match := _STAGED.fullmatch(name):
                     self.staged[match[1] or match[2]].append(side.at(path))
+                elif name.endswith((".old", ".tail")):
+                    self.set_aside.append(side.at(path))
                 elif name.endswith(".intent"):
                     self.has_intents = True
                 elif name.endswith(".idx") and "/" not in name:
