@@ -16,13 +16,13 @@ from tfrfs.storage.s3_upload import S3Upload
 SIZES = {"one request": noise(3, 100), "multipart": noise(7, 1 << 20)}
 
 
-def overtake(monkeypatch, rival):
-    """Let a rival publish after our last look, so that only the server's precondition can stop us."""
+def overtake(monkeypatch, other_write):
+    """Let a concurrent writer publish after our last stat, so that only the server's precondition can stop us."""
     real = S3Upload._publish
 
     def publish(self):
         monkeypatch.undo()
-        rival()
+        other_write()
         return real(self)
 
     monkeypatch.setattr(S3Upload, "_publish", publish)
@@ -30,10 +30,10 @@ def overtake(monkeypatch, rival):
 
 @pytest.mark.parametrize("records", [[], *SIZES.values()], ids=len)
 def test_mode_x(seaweed, monkeypatch, records):
-    overtake(monkeypatch, lambda: write(seaweed / "a", [b"rival"], "x", **seaweed.kw))
+    overtake(monkeypatch, lambda: write(seaweed / "a", [b"theirs"], "x", **seaweed.kw))
     with pytest.raises(FileExistsError):
         write(seaweed / "a", records, "x", **seaweed.kw)
-    assert list(tfrfs.Reader(seaweed / "a", **seaweed.kw)) == [b"rival"]
+    assert list(tfrfs.Reader(seaweed / "a", **seaweed.kw)) == [b"theirs"]
     assert (seaweed.names(), seaweed.pending_uploads()) == ([".tfrfs/a.idx", "a"], [])
 
 
@@ -41,7 +41,7 @@ def test_mode_x(seaweed, monkeypatch, records):
 @pytest.mark.parametrize("edit", ["append", "remove", "concat"])
 def test_an_overtaken_edit(seaweed, monkeypatch, size, edit):
     url, options = write(seaweed / "a.gz", SIZES[size], **seaweed.kw), seaweed.kw
-    overtake(monkeypatch, lambda: write(url, [b"rival"], "a", **options))
+    overtake(monkeypatch, lambda: write(url, [b"theirs"], "a", **options))
     edits = {
         "append": lambda: write(url, [b"mine"], "a", **options),
         "remove": lambda: tfrfs.remove(url, [-1], **options),
@@ -49,7 +49,7 @@ def test_an_overtaken_edit(seaweed, monkeypatch, size, edit):
     }
     with pytest.raises(tfrfs.ConflictError):
         edits[edit]()
-    assert list(tfrfs.Reader(url, **options)) == [*SIZES[size], b"rival"]
+    assert list(tfrfs.Reader(url, **options)) == [*SIZES[size], b"theirs"]
     assert (seaweed.names(), seaweed.pending_uploads()) == ([".tfrfs/a.gz.idx", "a.gz"], [])
 
 

@@ -264,7 +264,7 @@ def test_hadoop_urls_and_options_by_protocol(s3, gcs):
 
 
 @pytest.mark.parametrize("backend", ["s3", "gcs"])
-def test_an_edit_that_rivals_built_on_is_no_conflict_though_its_reply_was_lost(request, monkeypatch, backend):
+def test_an_edit_that_others_built_on_is_no_conflict_though_its_reply_was_lost(request, monkeypatch, backend):
     place, stage = (
         request.getfixturevalue(backend),
         {"s3": s3_upload.S3Upload, "gcs": gcs_upload.GcsComposition}[backend],
@@ -274,13 +274,13 @@ def test_an_edit_that_rivals_built_on_is_no_conflict_though_its_reply_was_lost(r
     def publish_and_fail_on_the_retry(self):
         real(self)
         monkeypatch.undo()
-        for record in (b"rival 1", b"rival 2"):
+        for record in (b"theirs 1", b"theirs 2"):
             write(url, [record], "a", **place.kw)
         raise PreconditionFailed
 
     monkeypatch.setattr(stage, "_publish", publish_and_fail_on_the_retry)
     write(url, [b"mine"], "a", **place.kw)
-    assert list(tfrfs.Reader(url, **place.kw)) == [b"old", b"mine", b"rival 1", b"rival 2"]
+    assert list(tfrfs.Reader(url, **place.kw)) == [b"old", b"mine", b"theirs 1", b"theirs 2"]
     assert tfrfs.info(url, **place.kw)[0].indexed
 
 
@@ -291,9 +291,9 @@ def test_an_overwrite_whose_reply_was_lost_is_not_sent_again_over_an_edit(s3, mo
         if method == "put_object":
             monkeypatch.undo()
             real(self, method, path, **parameters)
-            write(s3 / "a", [b"rival"], "a", **s3.kw)
+            write(s3 / "a", [b"theirs"], "a", **s3.kw)
         return real(self, method, path, **parameters)
 
     monkeypatch.setattr(s3_store.S3Store, "request", request)
     write(s3 / "a", [b"mine"], **s3.kw)
-    assert list(tfrfs.Reader(s3 / "a", **s3.kw)) == [b"mine", b"rival"]
+    assert list(tfrfs.Reader(s3 / "a", **s3.kw)) == [b"mine", b"theirs"]
