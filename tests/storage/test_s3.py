@@ -56,14 +56,22 @@ def test_opening_many_shards_takes_three_small_requests_each(s3, watched):
     for src in (place / "t-*", place / "t@12", place.root, writer.urls):
         requests = requests_of(proxy, lambda: len(tfrfs.Reader(src, **place.kw)))  # noqa: B023
         reads = [request for request in requests if "-of-00012" in request.target and "*" not in request.target]
-        assert len(reads) == 36 and len(requests) <= 36 + 4 and max(read.received for read in reads) <= 1024
+        of_the_set = [request for request in requests if "sets" in request.target]  # A listing, and the manifest.
+        assert len(of_the_set) <= 2 and len(requests) - len(of_the_set) <= 36 + 3
+        assert len(reads) == 36 and max(read.received for read in reads) <= 1024
 
 
 def test_shards_open_concurrently(s3, monkeypatch):
     with tfrfs.ShardedWriter(s3 / "{shard}", max_records=100, **s3.kw) as writer:
         writer.write_many(noise(400, 100))
     four_at_once, real = threading.Barrier(4, timeout=30), s3_store.S3Store.read
-    monkeypatch.setattr(s3_store.S3Store, "read", lambda *args: (four_at_once.wait(), real(*args))[1])
+
+    def read(store, source, start, stop):
+        if "/sets/" not in source.location.path:
+            four_at_once.wait()
+        return real(store, source, start, stop)
+
+    monkeypatch.setattr(s3_store.S3Store, "read", read)
     assert len(tfrfs.Reader(s3.root, **s3.kw)) == 400
 
 
@@ -117,6 +125,28 @@ def test_edits_copy_on_the_server(s3, watched, suffix):
     del records[::3]
     assert list(tfrfs.Reader(big, **s3.kw)) == records
     assert (tfrfs.verify(s3.root, **s3.kw), s3.pending_uploads()) == ([], [])
+
+
+@pytest.mark.parametrize("count", [1, 6], ids=["small", "multipart"])
+def test_an_edit_keeps_the_attributes_on_moto(s3, count):
+    bucket, _, key = s3.path("a").partition("/")
+    kept = {"ContentType": "a/b", "StorageClass": "STANDARD_IA", "ServerSideEncryption": "aws:kms", "SSEKMSKeyId": "k"}
+    content = {"Body": framed(noise(count, MIB)), "Metadata": {"owner": "ann"}, "Tagging": "team=a%20b"}
+    s3.fs.call_s3("put_object", Bucket=bucket, Key=key, **kept, **content)
+    write(s3 / "a", [b"more"], "a", **s3.kw)
+    found = s3.fs.call_s3("head_object", Bucket=bucket, Key=key)
+    assert {name: found.get(name) for name in kept} == kept and found["Metadata"]["owner"] == "ann"
+    assert s3.fs.get_tags(s3.path("a")) == {"team": "a b"} and s3.get("a") == framed([*noise(count, MIB), b"more"])
+
+
+@pytest.mark.parametrize("backend", ["s3", "gcs"])
+@pytest.mark.parametrize("size", [10, 6 * MIB])
+def test_a_label_survives_a_move_on_the_emulators(request, backend, size):
+    place = request.getfixturevalue(backend)
+    target = Resolver(place.options).locate(place / "a")
+    (staged := target.temporary("0" * 32)).put([bytes(size)], "absent", Traits(label="v1:abc"))
+    version = target.store.move(staged, target, "absent")
+    assert (target.find().version, target.find().label, place.names()) == (version, "v1:abc", ["a"])
 
 
 @pytest.mark.parametrize("backend", ["s3", "gcs"])
