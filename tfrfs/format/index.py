@@ -213,7 +213,7 @@ class Index:
         index = cls(
             summary,
             offsets,
-            record_crcs.astype(np.uint32) if summary.flags & _RECORD_CRCS else None,
+            record_crcs if summary.flags & _RECORD_CRCS else None,
             np.append(starts, summary.chunks_end),
             np.append(raw_starts, summary.raw_size),
             crcs.astype(np.uint32),
@@ -227,7 +227,12 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return 12 * self.summary.records + 29 * self.summary.chunks + len(self.windows)
+        return (
+            self.offsets.nbytes
+            + (self.record_crcs is not None) * 5 * self.summary.records
+            + 29 * self.summary.chunks
+            + len(self.windows)
+        )
 
     def chunk_range(self, chunk: int) -> tuple[int, int]:
         """The chunk's bytes in the file. A restart point can lie inside a byte, which both chunks then need."""
@@ -309,17 +314,21 @@ class IndexBuilder:
         self._windows += window
 
     def encode(self, fingerprint: Fingerprint, sealed: bool = False) -> bytes:
+        return b"".join(self.pieces(fingerprint, sealed))
+
+    def pieces(self, fingerprint: Fingerprint, sealed: bool = False) -> list[Buffer]:
+        """The encoded index, without the copy that joining it takes."""
         lengths = np.concatenate(self._lengths)
         counts = self.records, self.raw_size, len(self._starts), self._end, len(self._windows)
         flags = _RECORD_CRCS * (self._record_crcs is not None) | _SEALED * sealed
         summary = Summary(self.codec, self.layout, lengths.itemsize, 0, *counts, fingerprint, flags)
         chunks = self._starts, self._raw_starts, self._crcs, self._bits, self._window_sizes, self._windows
         arrays = zip((lengths, self._record_crcs or (), *chunks), summary.columns, strict=True)
-        body = [np.asarray(values, kind).data for values, (kind, _) in arrays]
+        body = [np.asarray(values, kind).view(np.uint8).data for values, (kind, _) in arrays]
         crcs = list(itertools.accumulate(body, lambda crc, column: crc32c(column, crc), initial=0))
         # Restart points say nothing of the content, which must have one checksum with them and without.
         content_crc = crcs[-1 if self.layout.has_own_chunks else 2]
-        return b"".join([summary._replace(body_crc=crcs[-1], content_crc=content_crc).encode(), *body])
+        return [summary._replace(body_crc=crcs[-1], content_crc=content_crc).encode(), *filter(len, body)]
 
     def _add(self, lengths: Offsets, crcs: Words | None) -> None:
         self._lengths.append(lengths.astype(np.min_scalar_type(lengths.max())))

@@ -123,7 +123,7 @@ def _build(entry: Entry, progress: Progress, check: Callable[[Offsets], None] | 
     if wants_restart_points(summary) and not can_find_restart_points():
         warn(f"{location.url} will seek slowly: install tfrfs[seek] and index it again")
     source.require_current()  # Or else its new writer has made the right index.
-    put_index(sidecar, encoded, source.info.version)
+    put_index(sidecar, [encoded], source.info.version)
     return describe(location.url, summary, indexed=True)
 
 

@@ -45,7 +45,7 @@ class Seeker:
         self._access = ACCESS[self.layout](source, index, self._max_record_size)
         self.weight, self.is_parallel = index.nbytes + self._access.held, self._access.is_parallel
         self._offsets = index.offsets.data
-        self._crcs = None if index.record_crcs is None else index.record_crcs.data
+        self._crcs = None if index.record_crcs is None else index.record_crcs.view(np.uint8).data.cast("I")
         self._read = (lambda *span: bytes(self._access.read(*span))) if codec else source.read
 
     def fresh(self, source: Source | None = None) -> "Seeker":

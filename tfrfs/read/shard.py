@@ -22,7 +22,7 @@ from tfrfs.storage.base import FileInfo, Source
 
 LISTINGS = 10  # How often to list again when a shard changes before it can be opened.
 
-_LOADED_BYTES = 3 << 29  # Indexes of about 130 million records.
+_LOADED_BYTES = 3 << 29  # Indexes of over 120 million records.
 _SPANS_AHEAD = 8
 _STALE = "was made for other content: the shard has changed, or is damaged"
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from tfrfs.errors import ConflictError, PartialWriteError
 from tfrfs.format.chunks import Packing
 from tfrfs.format.detect import UNFINISHED_MARK
+from tfrfs.format.frames import Buffer
 from tfrfs.index.sidecar import Sidecar, fingerprint_of
 from tfrfs.parallel import for_each
 from tfrfs.read.commit_records import (
@@ -45,7 +46,7 @@ class Change(NamedTuple):
     staged: Location | None = None
     digest: str | None = None
     sidecar: Sidecar | None = None
-    new_index: bytes | Location | None = None
+    new_index: list[Buffer] | Location | None = None
 
     @property
     def expect(self) -> Expect:
@@ -222,7 +223,7 @@ class Commit:
             if is_record(target):
                 move()
             else:
-                index = change.new_index.get() if isinstance(change.new_index, Location) else change.new_index
+                index = [change.new_index.get()] if isinstance(change.new_index, Location) else change.new_index
                 publish_shard(target, change.expect, move, change.sidecar, index)
         except (FileExistsError, FileNotFoundError, ConflictError):
             if not change.is_done():  # Or else another process that finishes this commit was faster.

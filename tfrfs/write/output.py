@@ -70,8 +70,8 @@ class Output:
     def finish(self) -> None:
         self.stage.finish()
 
-    def encode_index(self) -> bytes:
-        return self._index.encode(self.fingerprint)
+    def encode_index(self) -> list[Buffer]:
+        return self._index.pieces(self.fingerprint)
 
     def abort(self) -> None:
         self.stage.abort()

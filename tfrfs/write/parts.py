@@ -195,7 +195,7 @@ class Attempt:
         self._staging.close(output)
         target, _, staged, digest, *_ = self._staging.changes[-1]
         index = self._staging.staging_place(Sidecar.default(target).location)
-        index.put([output.encode_index()])
+        index.put(output.encode_index())
         assert staged is not None
         paths = root.way_to(target), root.way_to(staged), root.way_to(index)
         self.parts.append(Part(*paths, output.fingerprint.size, digest, socket.gethostname()))

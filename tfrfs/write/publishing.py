@@ -1,11 +1,11 @@
 """Replacing one shard and its index, in an order in which no crash pairs a shard with another's index."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from tfrfs.errors import ConflictError
 from tfrfs.format.chunks import Packing
-from tfrfs.format.frames import Block
+from tfrfs.format.frames import Block, Buffer
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.storage.base import Expect, FileInfo, Location, Stage, Traits, after_publishing
 from tfrfs.write.output import output_to
@@ -38,7 +38,11 @@ class ShardWrite:
 
 
 def publish_shard(
-    shard: Location, expect: Expect, publish: Callable[[], Hashable], sidecar: Sidecar | None, index: bytes | None
+    shard: Location,
+    expect: Expect,
+    publish: Callable[[], Hashable],
+    sidecar: Sidecar | None,
+    index: Sequence[Buffer] | None,
 ) -> None:
     """Drop the old index, call `publish`, which gives the shard's new version if it has one, and put the new index."""
     with shard.store.lock(shard):
@@ -54,14 +58,14 @@ def publish_shard(
                 put_index(sidecar, index, version)
 
 
-def put_index(sidecar: Sidecar, index: bytes, version: Hashable) -> None:
+def put_index(sidecar: Sidecar, index: Sequence[Buffer], version: Hashable) -> None:
     """Where there are no locks, an index is replaced only if it was seen while the shard was still at `version`."""
     shard, location = sidecar.shard, sidecar.location
     traits = Traits(like=shard if shard.path else None, label=sidecar.label(version))
     expect: Expect = "absent" if shard.store.is_remote and location.path else "anything"
     for _ in range(_INDEX_TRIES):
         try:
-            return location.put([index], expect, traits)
+            return location.put(index, expect, traits)
         except (FileExistsError, ConflictError):
             expect = sidecar._replace(named=False).find() or "anything"
         except OSError as error:

@@ -49,7 +49,7 @@ def recover(intent: Intent, resolver: Resolver) -> bool:
         for folder, step in steps:
             if step.indexed and not (sidecar := Sidecar.default(folder.below(step.name))).find():
                 with contextlib.closing(sidecar.shard.open()) as source:
-                    put_index(sidecar, index_by_scan(source, LARGEST_RECORD), source.info.version)
+                    put_index(sidecar, [index_by_scan(source, LARGEST_RECORD)], source.info.version)
 
     try:
         commit.finish(index_anew)

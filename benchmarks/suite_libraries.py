@@ -1,0 +1,45 @@
+"""Each deflate library at the job that it is kept for, against the best of the other two."""
+
+import io
+
+import deflate
+from isal import isal_zlib
+from zlib_ng import zlib_ng
+
+import tfrfs
+from benchmarks.workloads import MB, MIB, records
+from tfrfs.format import deflating
+from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, DEFAULT_LEVEL
+
+
+def run(bench):
+    with tfrfs.Writer(file := io.BytesIO()) as writer:
+        writer.write_many(records("medium", bench.size(30 * MIB)))
+    frames, step = file.getvalue(), DEFAULT_CHUNK_SIZE
+    chunks = [frames[start : start + step] for start in range(0, len(frames), step)]
+    size = {"amount": len(frames) / MB, "unit": "MB/s", "rounds": 5}
+
+    def each(function, items):
+        return lambda: [function(item) for item in items]
+
+    ours = each(lambda chunk: deflating.compress_member(chunk, DEFAULT_LEVEL), chunks)
+    members = ours()
+    # zlib-ng's level 1, and every level of ISA-L, give larger files.
+    others = {"zlib-ng, level 2": each(lambda chunk: zlib_ng.compress(chunk, 2, 31), chunks)}
+    bench.race("libdeflate: compress a member", ours, others, **size)
+    for name, library, level in (("zlib-ng", zlib_ng, 1), ("zlib-ng", zlib_ng, 2), ("ISA-L", isal_zlib, 3)):
+        share = sum(len(library.compress(chunk, level, 31)) for chunk in chunks) / sum(map(len, members))
+        bench.figure(f"size from {name}, level {level}", share, "of libdeflate's")
+
+    batches = [b"".join(members[start : start + 20]) for start in range(0, len(members) - 20, 20)]
+    ours = each(lambda batch: deflating.inflate_members(batch, 20 * step), batches)
+    others = {"zlib-ng": each(lambda member: zlib_ng.decompress(member, 31), members)}
+    shown = {"libdeflate": each(deflate.gzip_decompress, members)}
+    bench.race("ISA-L: inflate many members in one call", ours, others, shown=shown, **size)
+
+    ours = each(lambda member: deflating.inflate_prefix(member[10:], step // 2, step), members[:-1])
+    others = {
+        "zlib-ng": each(lambda member: zlib_ng.decompressobj(31).decompress(member, step // 2), members[:-1]),
+        "libdeflate, whole": each(deflate.gzip_decompress, members[:-1]),
+    }
+    bench.race("ISA-L: inflate half a member", ours, others, **size)
