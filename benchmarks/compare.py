@@ -16,9 +16,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parents[1]
 ROUNDS = 7
-WORKER = (
-    "import sys; sys.path.insert(0, sys.argv[1]); import tfrfs; del sys.path[0]; from benchmarks import compare as c"
-)
+IMPORT = "import sys; sys.path.insert(0, sys.argv[1]); import tfrfs; del sys.path[0]"
 
 
 def jobs(folder, direct, slow):
@@ -132,7 +130,14 @@ def main(other, text=""):
         workers = []
         for checkout in (other, HERE):
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm"))
-            command = [sys.executable, "-c", f"{WORKER}; c.serve()", checkout, folder, json.dumps([direct, slow])]
+            command = [
+                sys.executable,
+                "-c",
+                f"{IMPORT}; import benchmarks.compare as c; c.serve()",
+                checkout,
+                folder,
+                json.dumps([direct, slow]),
+            ]
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": HERE}
             workers.append(stack.enter_context(subprocess.Popen(command, **pipes)))
             names = json.loads(workers[-1].stdout.readline())

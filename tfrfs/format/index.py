@@ -227,12 +227,8 @@ class Index:
 
     @property
     def nbytes(self) -> int:
-        return (
-            self.offsets.nbytes
-            + (self.record_crcs is not None) * 5 * self.summary.records
-            + 29 * self.summary.chunks
-            + len(self.windows)
-        )
+        per_record = 8 if self.record_crcs is None else 12 + self.summary.width  # The CRCs keep the lengths alive.
+        return per_record * self.summary.records + 29 * self.summary.chunks + len(self.windows)
 
     def chunk_range(self, chunk: int) -> tuple[int, int]:
         """The chunk's bytes in the file. A restart point can lie inside a byte, which both chunks then need."""
@@ -317,7 +313,7 @@ class IndexBuilder:
         return b"".join(self.pieces(fingerprint, sealed))
 
     def pieces(self, fingerprint: Fingerprint, sealed: bool = False) -> list[Buffer]:
-        """The encoded index, without the copy that joining it takes."""
+        """The encoded index. A large one is not joined, which would copy it."""
         lengths = np.concatenate(self._lengths)
         counts = self.records, self.raw_size, len(self._starts), self._end, len(self._windows)
         flags = _RECORD_CRCS * (self._record_crcs is not None) | _SEALED * sealed
@@ -328,7 +324,8 @@ class IndexBuilder:
         crcs = list(itertools.accumulate(body, lambda crc, column: crc32c(column, crc), initial=0))
         # Restart points say nothing of the content, which must have one checksum with them and without.
         content_crc = crcs[-1 if self.layout.has_own_chunks else 2]
-        return [summary._replace(body_crc=crcs[-1], content_crc=content_crc).encode(), *filter(len, body)]
+        pieces = [summary._replace(body_crc=crcs[-1], content_crc=content_crc).encode(), *body]
+        return [b"".join(pieces)] if self.records < _STEP else [*filter(len, pieces)]
 
     def _add(self, lengths: Offsets, crcs: Words | None) -> None:
         self._lengths.append(lengths.astype(np.min_scalar_type(lengths.max())))

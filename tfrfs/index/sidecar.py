@@ -2,8 +2,10 @@
 
 import contextlib
 import errno
+import functools
 import hashlib
 import os
+import posixpath
 import shlex
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -11,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from tfrfs.errors import BadIndexError
 from tfrfs.format.index import MAGIC, Fingerprint, Index, MalformedIndex, Summary
-from tfrfs.storage.base import SIDE_FOLDER, FileInfo, Location, Source
+from tfrfs.storage.base import SIDE_FOLDER, FileInfo, Location, Source, Store
 from tfrfs.storage.resolve import Resolver, Target
 
 IndexOption: TypeAlias = bool | Target
@@ -36,7 +38,10 @@ class Sidecar(NamedTuple):
 
     @property
     def is_default(self) -> bool:
-        return bool(self.location.path) and self.location.same_as(Sidecar.default(self.shard).location)
+        default = self.shard.beside(SIDE_FOLDER, f"{self.shard.name}.idx")
+        if self.location == default or not self.location.path:
+            return self.location == default
+        return self.location.same_as(Sidecar.default(self.shard).location)
 
     def find(self) -> FileInfo | None:
         try:
@@ -73,7 +78,7 @@ class Sidecar(NamedTuple):
 
     def label(self, version: Hashable) -> str | None:
         """Says, outside the index's bytes, which file it was made for and at what version."""
-        return f"{_digest(self.shard.identity)}-{_digest(version)}" if self.shard.path and version else None
+        return f"{_name_of(self.shard)}-{_digest(version)}" if self.shard.path and version else None
 
     def refuse_other_content(self, sources: Sequence[Source] = ()) -> None:
         """Raise if writing the index would replace anything but an index of this shard."""
@@ -113,8 +118,9 @@ class StoredIndex(NamedTuple):
 
     def is_current(self, source: Source) -> bool | None:
         """Whether it was made for this very version. None if the label does not tell, as after a copy."""
-        ours = self.sidecar.label(source.info.version)
-        return self.label == ours if self._names_this_shard() else None
+        if self.label and self.label.endswith(_digest(source.info.version)):
+            return True
+        return False if self._names_this_shard() else None
 
     def is_of_another(self, sources: Sequence[Source]) -> bool:
         shard = self.sidecar.shard
@@ -140,7 +146,8 @@ class StoredIndex(NamedTuple):
         return self.sidecar.decode(self.data or self.sidecar.location.get())
 
     def _names_this_shard(self) -> bool:
-        return bool(self.label and self.label.startswith(f"{_digest(self.sidecar.shard.identity)}-"))
+        shard = self.sidecar.shard
+        return bool(self.label and shard.path and self.label.startswith(_name_of(shard)))
 
 
 def sidecars_for(
@@ -168,6 +175,17 @@ def sidecars_for(
 
 def fingerprint_of(source: Source) -> Fingerprint:
     return Fingerprint.of(source.size, source.head, source.tail)
+
+
+def _name_of(shard: Location) -> str:
+    """Equal for all names of one file. Resolving its folder anew would cost more than opening a small shard does."""
+    folder, name = posixpath.split(shard.store.link_target(shard).path)
+    return _digest((_folder_identity(shard.store, folder), name))
+
+
+@functools.lru_cache(64)
+def _folder_identity(store: Store, folder: str) -> Hashable:
+    return store.identity(folder)
 
 
 def _digest(value: object) -> str:

@@ -66,6 +66,8 @@ class Location:
 
     def way_to(self, other: "Location") -> str:
         """A path from this folder, or a URL if `other` is in another store or bucket."""
+        if other.store is self.store and f"{other.path}/".startswith(f"{self.path}/"):
+            return other.path[len(self.path) + 1 :] or "."
         bucket = [path.partition("/")[0] * self.store.has_buckets for path in (self.path, other.path)]
         if self.store.identity(bucket[0]) != other.store.identity(bucket[1]):
             return other.store.url_of(other.path)
