@@ -395,3 +395,34 @@ def test_a_write_only_overwrite_leaves_no_stale_index(stub, records, rights):
     write(URL, records, **stub.kw)
     stub.allows = lambda permission, name: True
     assert tfrfs.info(URL, **stub.kw)[0].indexed and list(tfrfs.Reader(URL, **stub.kw)) == records
+
+
+@SIZES
+def test_mode_x_needs_only_the_right_to_put(stub, records):
+    stub.allows = lambda permission, name: permission == "PutObject"
+    write(URL, records, "x", **stub.kw)
+    assert sorted(stub.objects) == ["data/.tfrfs/a.idx", "data/a"]
+    with pytest.raises(FileExistsError):
+        write(URL, SMALL[:1], "x", **stub.kw)
+    assert stub.contents()["data/a"] == framed(records)
+
+
+def test_several_shards_need_four_permissions(stub):
+    stub.is_versioned = True
+    stub.allows = lambda permission, name: permission in ("GetObject", "PutObject", "DeleteObject", "ListBucket")
+    for _ in range(2):
+        with tfrfs.ShardedWriter("s3://bkt/data/t-{shard}", max_records=len(LARGE), **stub.kw) as writer:
+            writer.write_many(LARGE + SMALL)
+    tfrfs.remove("s3://bkt/data", [5, 6], **stub.kw)
+    assert tfrfs.repair("s3://bkt/data", **stub.kw) == tfrfs.verify("s3://bkt/data", **stub.kw) == []
+    assert list(tfrfs.Reader("s3://bkt/data", **stub.kw)) == LARGE[:5] + SMALL[1:]
+
+
+def test_an_abort_that_is_refused_is_not_kept_for_later(stub):
+    stage = locate(stub).store.stage(locate(stub), "anything", Traits())
+    stage.write(bytes(5 * MIB))
+    stage.finish()
+    stub.allows = lambda permission, name: permission == "PutObject"
+    with pytest.raises(PermissionError):
+        stage.abort()
+    assert locate(stub).store.abort_uploads(locate(stub).beside()) == []

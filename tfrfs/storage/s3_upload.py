@@ -20,7 +20,7 @@ from tfrfs.storage.base import Expect, FileInfo, Location, Source, Traits
 from tfrfs.storage.buckets import BucketStage, Details, is_side_file, is_staged
 from tfrfs.storage.objects import WRITE_IDS, PreconditionFailed
 from tfrfs.storage.ranges import span
-from tfrfs.storage.retry import TransientError, retrying
+from tfrfs.storage.retry import ExpiredError, TransientError, retrying
 
 if TYPE_CHECKING:
     from tfrfs.storage.s3 import S3Store
@@ -41,7 +41,7 @@ _INHERITED = (
 )
 
 _uploading: "weakref.WeakSet[S3Upload]" = weakref.WeakSet()
-stranded: "set[S3Upload]" = set()  # Those of this process whose abort failed.
+stranded: "set[S3Upload]" = set()  # Those of this process whose abort failed, and may yet work.
 
 
 class _Part(NamedTuple):
@@ -121,15 +121,17 @@ class S3Upload(BucketStage):
         self._transfers.close()  # A part that landed after the abort would be kept, and billed.
         _uploading.discard(self)
         self._buffer = []
-        stranded.add(self)
-        if self._creation and not self._creation.exception():
-            self._store.abort_upload(self.location.path, self._creation.result()["UploadId"])
-        self._creation = None
-        if self._lost_creations:
-            with contextlib.suppress(PermissionError):  # An upload with no parts holds no data, and costs nothing.
-                self._abort_lost_uploads()
-        self._lost_creations = []
         stranded.discard(self)
+        try:
+            if self._creation and not self._creation.exception():
+                self._store.abort_upload(self.location.path, self._creation.result()["UploadId"])
+            self._creation = None
+            if self._lost_creations:
+                self._abort_lost_uploads()
+            self._lost_creations = []
+        except (ConnectionError, ExpiredError):
+            stranded.add(self)
+            raise
 
     def _send(self) -> Details:
         reply = self._complete(self._creation.result()) if self._creation else self._put(b"".join(self._buffer))
@@ -287,9 +289,9 @@ class S3Upload(BucketStage):
         """An upload whose id never reached us is known only by its key, its age and its having no parts."""
         path = self.location.path
         prefix = path if self._store.lists_any_prefix(path) else path.rpartition("/")[0] + "/"
-        uploads = self._store.pending_uploads(prefix)
-        oldest = time.monotonic() - self._lost_creations[0] + 1  # The server's clock gives whole seconds.
-        with contextlib.suppress(ConflictError):
+        with contextlib.suppress(ConflictError, PermissionError):  # It holds no data, and costs nothing.
+            uploads = self._store.pending_uploads(prefix)
+            oldest = time.monotonic() - self._lost_creations[0] + 1  # The server's clock gives whole seconds.
             recent = [upload.id for upload in uploads if upload.path == path and upload.age <= oldest]
             empty = [upload_id for upload_id in recent if not self._stored_parts(upload_id)]
             if len(empty) <= len(self._lost_creations):  # Otherwise one of them is a concurrent writer's.
