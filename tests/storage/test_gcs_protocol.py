@@ -193,16 +193,16 @@ def test_a_token_server_that_stays_down_gives_an_os_error(stub, waits):
 
 
 @pytest.mark.parametrize(
-    ("token", "most_waits"),
+    ("token", "kind", "most_waits"),
     [
-        (Credentials("stale"), 0),
-        (RenewableToken(iter([RefreshError("invalid_grant", {"error": "invalid_grant"})])), 1),
-        (RenewableToken(iter(lambda: "stale", None)), 2),
+        (Credentials("stale"), PermissionError, 0),
+        (RenewableToken(iter([RefreshError("invalid_grant", {"error": "invalid_grant"})])), PermissionError, 1),
+        (RenewableToken(iter(lambda: "stale", None)), ConnectionError, 2),
     ],
     ids=["bare", "revoked", "refused again"],
 )
-def test_credentials_that_cannot_work_fail_fast(stub, waits, caplog, token, most_waits):
-    with pytest.raises(PermissionError, match="bkt/a") as caught:
+def test_credentials_that_cannot_work_fail_fast(stub, waits, caplog, token, kind, most_waits):
+    with pytest.raises(kind, match="bkt/a") as caught:
         reading_with(stub, token)()
     assert len(waits) == most_waits and "stale" not in f"{caught.value} {caplog.text}"
 

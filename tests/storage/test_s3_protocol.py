@@ -426,3 +426,12 @@ def test_an_abort_that_is_refused_is_not_kept_for_later(stub):
     with pytest.raises(PermissionError):
         stage.abort()
     assert locate(stub).store.abort_uploads(locate(stub).beside()) == []
+
+
+def test_an_expired_token_does_not_pass_for_a_missing_index(stub):
+    kw = {"storage_options": {"endpoint_url": stub.url, "session": refreshing_session(iter(lambda: "fresh", None))}}
+    write(URL, SMALL, **kw)
+    stub.fault = lambda request: error("ExpiredToken") if request.name.endswith(".idx") else None
+    with pytest.raises(OSError, match=r"expired.*a\.idx"):
+        write(URL, [b"more"], "a", **kw)
+    assert stub.contents()["data/a"] == framed(SMALL)

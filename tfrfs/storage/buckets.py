@@ -13,7 +13,6 @@ from tfrfs.parallel import lazy_property, ordered_map
 from tfrfs.storage.base import SIDE_FOLDER, Expect, FileInfo, Location, Traits, after_publishing
 from tfrfs.storage.objects import WRITE_IDS, AsyncStore, ObjectStage, PreconditionFailed
 from tfrfs.storage.ranges import check_range, stated_size
-from tfrfs.storage.retry import ExpiredError
 
 R = TypeVar("R")
 
@@ -86,10 +85,10 @@ class BucketStore(AsyncStore):
         except FileNotFoundError:
             self.remember(location, None)
             raise
-        except PermissionError as error:
+        except PermissionError:
             # A policy for "data/*" does not cover the name "data".
             with contextlib.suppress(PermissionError):
-                if not (isinstance(error, ExpiredError) or is_side_file(location)) and self.is_folder(location.path):
+                if not is_side_file(location) and self.is_folder(location.path):
                     raise is_folder from None
             raise
 

@@ -61,8 +61,11 @@ class UnreachableError(ConnectionError):
     """No connection could be made to a server that has never answered. That is most likely a wrong address."""
 
 
-class ExpiredError(PermissionError):
-    """The credentials were refused, and the next try gets new ones. If those are refused too, waiting will not help."""
+class ExpiredError(ConnectionError):
+    """The credentials were refused, and the next try gets new ones. If those are refused too, waiting will not help.
+
+    It is no PermissionError, which callers may take to mean that a file is missing or hidden by a policy.
+    """
 
 
 class Backoff:
@@ -93,12 +96,12 @@ class Backoff:
 
 
 def retrying(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Call `fn`, and again under the policy while it raises an error that may pass. Never nest these."""
+    """Call `fn`, and again under the policy while it raises ConnectionError or TimeoutError. Never nest these."""
     backoff = None
     while True:
         try:
             return fn(*args, **kwargs)
-        except (ConnectionError, TimeoutError, ExpiredError) as error:
+        except (ConnectionError, TimeoutError) as error:
             backoff = backoff or Backoff()
             backoff.wait(error)
         except Exception as error:

@@ -20,7 +20,7 @@ from tfrfs.storage.base import Expect, FileInfo, Location, Source, Traits
 from tfrfs.storage.buckets import BucketStage, Details, is_side_file, is_staged
 from tfrfs.storage.objects import WRITE_IDS, PreconditionFailed
 from tfrfs.storage.ranges import span
-from tfrfs.storage.retry import ExpiredError, TransientError, retrying
+from tfrfs.storage.retry import TransientError, retrying
 
 if TYPE_CHECKING:
     from tfrfs.storage.s3 import S3Store
@@ -129,7 +129,7 @@ class S3Upload(BucketStage):
             if self._lost_creations:
                 self._abort_lost_uploads()
             self._lost_creations = []
-        except (ConnectionError, ExpiredError):
+        except ConnectionError:
             stranded.add(self)
             raise
 
