@@ -164,7 +164,7 @@ class Saboteur:
 
     def __call__(self, request):
         part = request.query.get("partNumber") or request.headers["Range"] or request.headers["Content-Range"] or ""
-        kind = request.action, _ID.sub("*", request.name), part
+        kind = request.action, _ID.sub("*", request.name), part.partition("-")[0]  # A side file's size may vary.
         with self._lock:
             self.steps.append(step := Step(*kind, self._seen[kind]))
             self._seen[kind] += 1
