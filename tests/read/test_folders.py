@@ -2,8 +2,11 @@
 
 import bz2
 import gzip
+import io
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
@@ -61,6 +64,18 @@ PRODUCERS = {
         ["a.tfrecord"],
         {".DS_Store": b"\0\0\0\1Bud1", "._a.tfrecord": APPLE_DOUBLE, "__MACOSX/._a.tfrecord": APPLE_DOUBLE},
     ),
+    "the AWS CLI and rclone": (["a.tfrecord"], {"a.tfrecord.6eF5b5da": SHARD, "a.tfrecord.0c1d2e3f.partial": SHARD}),
+    "Databricks": (
+        ["part-00000-tid-2-b-1-c000.tfrecord"],
+        {"part-00000-tid-1-a-1-c000.tfrecord": SHARD, "part-00000-tid-3-c-1-c000.tfrecord": SHARD, "_started_3": b""}
+        | {"_committed_2": b'{"added": [], "removed": ["part-00000-tid-1-a-1-c000.tfrecord"]}'},
+    ),
+    "Tensor2Tensor": (
+        ["translate-train-00000-of-00001"],
+        {"vocab.ende.32768": TEXT, "checkpoint": TEXT, "notes": TEXT, "events.out.tfevents.1700000000.host": SHARD},
+    ),
+    "named like papers": (["citation.tfrecord", "license.train.tfrecord.gz"], {"CITATION.cff": TEXT}),
+    "with record counts": (["train-00-of-02-2071.tfrec", "train-01-of-02-2065.tfrec"], {}),
     "Windows and editors": (["a.tfrecord"], {"Thumbs.db": b"\xd0\xcf", "desktop.ini": TEXT, "a.tfrecord.bak": SHARD}),
     "odd suffixes": (["a.bin", "b.data.bz2", "c.pb", "d.txt", "e.tfrecord"], {"train.log": TEXT, "f.tar.gz": TEXT}),
     "shards named like documents": (["a.json", "b.json"], {}),
@@ -97,10 +112,23 @@ def test_every_shard_is_read_and_all_else_is_listed(folder, producer):
     assert tfrfs.verify(folder.root, **folder.kw) == []
 
 
-@pytest.mark.parametrize("name", ["b.tfrecord", "_b.tfrecord", "part-1", "test", "b.gz", "b.bin", "t-00000-of-00001"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "b.tfrecord",
+        "_b.tfrecord",
+        "part-1",
+        "test",
+        "b.gz",
+        "b.bin",
+        "t-00000-of-00001",
+        "t.tfrecord-1",
+        "t.tfrecords_01",
+    ],
+)
 @pytest.mark.parametrize("content", [b"<html>Sign in</html>", SHARD[:7], bytes(99)], ids=["page", "cut", "zeros"])
 def test_a_broken_shard_is_not_taken_for_metadata(local, name, content):
-    fill(local, ["a.tfrecord", "a.bin"], {name: content})
+    fill(local, ["a.tfrecord", "a.bin", "train"], {name: content})
     with pytest.raises(tfrfs.CorruptError) as caught:
         list(tfrfs.read(local.root))
     assert caught.value.url == local / name
@@ -125,7 +153,7 @@ def test_a_glob_that_spells_a_name_out_reads_it(folder):
 
 def test_tfds_splits_are_never_joined(folder):
     fill(folder, [f"toy-{split}.tfrecord-00000-of-00001" for split in ("test", "train")], {"dataset_info.json": TEXT})
-    for src in (folder.root, folder / "*"):
+    for src in (folder.root, folder / "*", folder / "*.tfrecord*"):
         with pytest.raises(ValueError, match=r"toy-test, toy-train.*toy-test\.tfrecord-\*"):
             tfrfs.Reader(src, **folder.kw)
     assert len(tfrfs.Reader(folder / "toy-test.tfrecord-*", **folder.kw)) == 5
@@ -152,17 +180,50 @@ def test_a_name_that_claims_a_billion_shards(local):
             tfrfs.read(src)
 
 
-@pytest.mark.parametrize("suffix", [".crdownload", ".part", "_.gstmp", "._COPYING_"])
-def test_a_shard_that_is_still_being_fetched_is_not_left_out(local, suffix):
-    fill(local, ["a.tfrecord"], {f"b.tfrecord{suffix}": SHARD[:50]})
+@pytest.mark.parametrize(
+    "files",
+    [
+        *({f"b.tfrecord{suffix}": SHARD} for suffix in (".crdownload", "_.gstmp", "._COPYING_", ".6eF5b5da", ".tmp")),
+        {"b.tfrecord": b"", "b.tfrecord.part": SHARD},
+        {"b.tfrecord": SHARD, "b.tfrecord.aria2": TEXT},
+        {"b.tfrecord.download/b.tfrecord": SHARD},
+        {".b.tfrecord.Xy12Zq": SHARD},
+    ],
+    ids=lambda files: [*files][-1],
+)
+def test_a_shard_that_is_still_being_fetched_is_not_left_out(local, files):
+    fill(local, ["a.tfrecord"], files)
     with pytest.raises(tfrfs.MissingShardError, match=r"b\.tfrecord.*finish or delete it"):
         tfrfs.read(local.root)
+
+
+def test_a_recursive_glob_reads_the_folders_that_it_matches(folder):
+    fill(folder, ["train-0", "x/train/p-0", "x/train/train-1", "x/test/p-0"])
+    assert len(tfrfs.Reader(folder / "**/train*", **folder.kw)) == 15
+
+
+def test_keys_that_only_a_bucket_can_have(s3):
+    fill(s3, ["f//t-0", "f/t-0", "m/t-0"], {"m": b""})
+    assert [len(tfrfs.Reader(s3 / name, **s3.kw)) for name in ("f", "f//t-*", "m")] == [10, 5, 5]
+
+
+def test_a_parquet_folder_is_listed_by_the_same_rule(local):
+    for name in ("_0.parquet", "1.parquet", "beam-temp-1/2.parquet"):
+        pq.write_table(pa.table({"id": [1]}), buffer := io.BytesIO())
+        local.put(f"in/{name}", buffer.getvalue())
+    assert "typo" in run(local, "convert", local / "in", local / "typo", local / "out").output
+    assert "wrote 2 records" in run(local, "convert", local / "in", local / "out").output
 
 
 @pytest.mark.parametrize("command", ["info", "verify", "index"])
 @pytest.mark.parametrize(
     ("names", "patterns"),
-    [(["t-00.gz", "t-01.gz"], ["t-*.gz"]), (["0", "1"], ["[^.]*"]), (["a", "b"], ["a", "b"])],
+    [
+        (["t-00.gz", "t-01.gz"], ["t-*.gz"]),
+        (["0", "1"], ["[^.]*"]),
+        (["a", "b"], ["a", "b"]),
+        (["[x]/1a", "[x]/2a"], ["[[]x]/[^.]*a"]),
+    ],
 )
 def test_commands_give_tensorflow_a_pattern_that_works(local, command, names, patterns):
     for name in names:
@@ -180,6 +241,7 @@ def test_edits_that_would_lose_a_partition_column_stop(folder):
     src, kw = folder / "in", folder.kw
     for edit in (
         lambda: tfrfs.concat(src, folder / "out", **kw),
+        lambda: tfrfs.concat([f"{src}/day=1", f"{src}/day=2/part-0"], folder / "out", **kw),
         lambda: tfrfs.convert(folder / "in/*/part-*", folder / "out", **kw),
         lambda: tfrfs.convert(src, folder / "out-{shard}", max_records=2, **kw),
         lambda: tfrfs.split(src, folder / "out-{shard}", shards=2, **kw),

@@ -165,7 +165,7 @@ def test_restart_points_give_other_tools_files_random_access(tmp_path, kind):
 def test_without_rapidgzip_results_stay_right(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "rapidgzip", None)
     (tmp_path / "a").write_bytes(gzip.compress(framed(LONG), 1))
-    with pytest.warns(UserWarning, match=r"tfrfs\[seek\]"):
+    with pytest.warns(RuntimeWarning, match=r"tfrfs\[seek\]"):
         assert not tfrfs.build_index(tmp_path / "a")[0].seekable
     assert [tfrfs.Reader(tmp_path / "a")[n] for n in (6000, 3)] == [LONG[6000], LONG[3]]
 

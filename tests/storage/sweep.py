@@ -164,7 +164,7 @@ class Saboteur:
 
     def __call__(self, request):
         part = request.query.get("partNumber") or request.headers["Range"] or request.headers["Content-Range"] or ""
-        kind = request.action, _ID.sub("*", request.name), part.partition("-")[0]  # A side file's size may vary.
+        kind = request.action, _ID.sub("*", request.name), part
         with self._lock:
             self.steps.append(step := Step(*kind, self._seen[kind]))
             self._seen[kind] += 1
@@ -233,7 +233,7 @@ class Trial:
             # Only a fault that also met the clean-up may leave something, and then not in silence.
             _require(lasted and (error or "was written, but" in warned), "leak", self._leftovers(stub))
             self._repair(stub)
-            _require(not self._leftovers(stub, with_uploads=False), "leak", "after repair", self._leftovers(stub))
+            _require(not self._leftovers(stub), "leak", "after repair", self._leftovers(stub))
         _require(lasted or not (error or warned), "gave up", repr(error), warned)
         return saboteur
 
@@ -277,7 +277,7 @@ class Trial:
             self._known[key] = shards, all(info.indexed for info in infos)
         return self._known[key]
 
-    def _leftovers(self, stub, with_uploads=True):
+    def _leftovers(self, stub):
         """A GCS session that never finished stores nothing, and expires."""
         shards = [name for name in stub.objects if ".tfrfs" not in name]
         wanted = {*shards, *(f"d/.tfrfs/{name[2:]}.idx" for name in shards)}
@@ -285,7 +285,7 @@ class Trial:
         if self.operation.earlier_run:
             manifest = next((name for name in others if re.fullmatch(r"d/\.tfrfs/sets/[^/]*\.json", name)), None)
             others = [name for name in others if name != manifest]
-        return others + [f"upload of {upload.name}" for upload in getattr(stub, "uploads", {}).values() if with_uploads]
+        return others + [f"upload of {upload.name}" for upload in getattr(stub, "uploads", {}).values()]
 
     def _repair(self, stub):
         try:

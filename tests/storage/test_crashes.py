@@ -127,11 +127,14 @@ def test_the_process_dies_at_each_local_call(local, operation):
 def test_kill_9_at_random_moments(request, backend):
     place, rng = request.getfixturevalue(backend), random.Random(0)
     code = f"""if True:
-        import sys
+        import io, sys, tfrfs
         from tests.storage.test_crashes import OPERATIONS, OLD, write
         url, options = {place / "a0.gz"!r}, {place.kw!r}
         while True:
-            write(url, OLD, chunk_size=2000, **options)
+            if sys.argv[1] == "split":
+                tfrfs.split(write(io.BytesIO(), OLD), url.replace("a0.gz", "a{{shard}}.gz"), shards=1, **options)
+            else:
+                write(url, OLD, chunk_size=2000, **options)
             print(flush=True)
             OPERATIONS[sys.argv[1]][0](url, **options)
     """

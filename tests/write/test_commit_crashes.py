@@ -12,6 +12,7 @@ from tests.storage.s3_stub import s3_stub
 from tests.storage.test_crashes import in_child
 from tests.write.set_changes import CHANGES, NEW, NUMBERED, OLD, litter, outcome, source, write_set
 from tfrfs.storage import retry
+from tfrfs.storage.local import LocalStore
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
@@ -127,14 +128,14 @@ def test_writing_the_set_again_clears_the_way(local):
             break
 
 
-def crash_after_replacing_one_shard(folder):
-    write_set(f"{folder}/{NUMBERED}", OLD)
+def crash_after_replacing_one_shard(folder, old=OLD, new=NEW[:6], **options):
+    write_set(f"{folder}/{NUMBERED}", old, **options)
     first = folder / "t-00000"
 
     def act():
         inode, replace = first.stat().st_ino, os.replace
         os.replace = lambda *names: replace(*names) if first.stat().st_ino == inode else os._exit(0)
-        write_set(f"{folder}/{NUMBERED}", NEW[:6])
+        write_set(f"{folder}/{NUMBERED}", new, **options)
 
     os.waitpid(in_child(act), 0)
 
@@ -171,3 +172,49 @@ def test_an_intent_cannot_make_repair_delete_outside_its_folder(tmp_path):
     intent.write_text(intent.read_text().replace('"name": "t-00002"', '"name": "../victim"'))
     with pytest.raises(tfrfs.TFRecordError, match="outside its folder"):
         tfrfs.repair(tmp_path / "d")
+
+
+def test_an_old_shard_with_the_new_ones_ends_does_not_pass_for_it(tmp_path):
+    old, new = ([bytes(2000) + label + bytes(2000)] * 6 for label in (b"old", b"new"))
+    crash_after_replacing_one_shard(tmp_path, old, new)
+    os.utime(tmp_path / "t-00002", (1, 1))
+    with pytest.raises(tfrfs.ConflictError, match="t-00002"):
+        tfrfs.repair(tmp_path)
+
+
+def test_links_to_the_shards_are_refused_too(tmp_path):
+    crash_after_replacing_one_shard(tmp_path / "real")
+    (tmp_path / "links").mkdir()
+    for number in range(3):
+        (tmp_path / f"links/{number}").symlink_to(f"../real/t-0000{number}")
+    with pytest.raises(tfrfs.UnfinishedError):
+        tfrfs.read(tmp_path / "links")
+    assert tfrfs.repair(tmp_path / "links") == [] and list(tfrfs.read(tmp_path / "links")) == NEW[:6]
+
+
+def test_the_set_can_be_written_again_after_its_shards_were_deleted(tmp_path):
+    crash_after_replacing_one_shard(tmp_path)
+    for path in tmp_path.glob("t-*"):
+        path.unlink()
+    write_set(tmp_path / NUMBERED, OLD)
+    assert list(tfrfs.read(tmp_path)) == OLD
+
+
+def test_indexes_that_lie_elsewhere_are_not_left_stale(tmp_path):
+    crash_after_replacing_one_shard(tmp_path / "d", index=tmp_path / "indexes")
+    tfrfs.repair(tmp_path / "d")
+    assert list(tfrfs.Reader(tmp_path / "d", index=f"{tmp_path}/indexes/")) == NEW[:6]
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+def test_an_interrupt_after_the_decision_lets_the_commit_end(tmp_path, monkeypatch, kind):
+    write_set(tmp_path / NUMBERED, OLD)
+
+    def move(*arguments):
+        monkeypatch.undo()
+        raise kind
+
+    monkeypatch.setattr(LocalStore, "move", move)
+    with pytest.raises(kind, match="do not repeat it"):
+        tfrfs.remove(tmp_path, [0, 2])
+    assert list(tfrfs.read(tmp_path)) == [OLD[1], *OLD[3:]]

@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 import tfrfs
-from tests.reference import write
+from tests.reference import framed, write
 from tests.storage.s3_stub import s3_stub
 from tests.write.set_changes import NEW, NUMBERED, OLD, litter, outcome, write_parts, write_set
 from tfrfs.storage import memory, retry, write_ids
@@ -210,3 +210,13 @@ def test_a_stream_goes_on_while_local_shards_are_appended_to(local):
     for url in urls:
         write(url, [b"more"], "a")
     assert list(stream) == [*OLD[1:4], b"more", *OLD[4:], b"more"]
+
+
+def test_a_stream_does_not_take_larger_files_copied_over_its_shards_for_appends(local):
+    write_set(local / NUMBERED, OLD)
+    stream = tfrfs.read(local.root)
+    assert [next(stream), next(stream)] == OLD[:2]
+    for number in range(3):
+        local.put(f"t-0000{number}", framed(NEW))
+    with pytest.raises(tfrfs.ConflictError):
+        next(stream)

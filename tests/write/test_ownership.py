@@ -10,7 +10,9 @@ import pytest
 
 import tfrfs
 from tests.reference import framed, noise, run_python, write
+from tests.storage.s3_stub import error, s3_stub
 from tests.write.set_changes import NEW, NUMBERED, OLD, litter, write_set
+from tfrfs.format.detect import UNFINISHED_MARK
 from tfrfs.storage import write_ids
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -187,3 +189,64 @@ def test_leftovers_of_0_1_0_are_cleared(local):
         local.put(f".tfrfs/{name}", b"staged")
     assert len(tfrfs.verify(local.root)) == 2 and tfrfs.repair(local.root) == []
     assert local.names() == [".tfrfs/a.idx", ".tfrfs/notes.tmp", "a"]
+
+
+@pytest.mark.parametrize("shards", [2, 4])
+def test_cutting_one_shard_of_a_set_replaces_no_other(local, shards):
+    first, *_ = write_set(local / NUMBERED, OLD)
+    with pytest.raises(ValueError, match="t-00001 fits the pattern, but is not one of the sources"):
+        tfrfs.split(first, local / NUMBERED, shards=shards)
+    assert list(tfrfs.read(local.root)) == OLD
+
+
+def test_a_mark_of_0_1_0_excuses_only_the_shards_below_it(local):
+    for name in ("t-00000", "t-00002", "t-20240101"):
+        local.put(name, framed(OLD))
+    local.put("t-00003", UNFINISHED_MARK)
+    with pytest.raises(ValueError, match="t-20240101"):
+        write_set(local / NUMBERED, NEW[:2])
+    os.unlink(local / "t-20240101")
+    write_set(local / NUMBERED, NEW[:2])
+    assert list(tfrfs.read(local.root)) == NEW[:2]
+
+
+def test_removing_into_a_folder_again_leaves_nothing_of_the_earlier_run(place):
+    for records in (NEW, OLD):
+        write_set(place / f"in/{NUMBERED}", records, **place.kw)
+        tfrfs.remove(place / "in", [0], dst=place / "out/", **place.kw)
+    assert list(tfrfs.read(place / "out", **place.kw)) == OLD[1:]
+    tfrfs.split(place / "out", place / f"out/{NUMBERED}", shards=2, **place.kw)
+    assert list(tfrfs.read(place / "out", **place.kw)) == OLD[1:] and tfrfs.verify(place.root, **place.kw) == []
+
+
+@pytest.mark.parametrize("backend", ["local", "s3"])
+@pytest.mark.parametrize("pattern", ["d//t-{shard}", "d/t-{shard:x}", "d/t-{shard:_>3}"])
+def test_a_set_with_an_odd_pattern_can_be_written_again(request, backend, pattern):
+    place = request.getfixturevalue(backend)
+    for records in (NEW + OLD, OLD):
+        write_set(place / pattern, records, per_shard=1, **place.kw)
+    assert list(tfrfs.read(place / "d", **place.kw)) == OLD and tfrfs.verify(place / "d", **place.kw) == []
+
+
+def test_a_rerun_clears_the_indexes_of_shards_that_were_deleted_by_hand(local):
+    for url in write_set(local / NUMBERED, NEW):
+        os.unlink(url)
+    write_set(local / NUMBERED, OLD)
+    assert tfrfs.verify(local.root) == []
+
+
+def test_a_set_needs_no_preconditions_but_the_right_to_delete():
+    with s3_stub() as stub:
+        stub.allows = lambda permission, name: permission != "DeleteObject"
+        with pytest.raises(PermissionError):
+            write_set(f"s3://bkt/d/{NUMBERED}", OLD, **stub.kw)
+        assert not stub.objects
+        stub.allows = lambda permission, name: True
+        stub.fault = lambda request: (
+            (request.headers["If-Match"] or request.headers["If-None-Match"])
+            and request.method != "GET"
+            and error("NotImplemented")
+        )
+        for records in (NEW, OLD):
+            write_set(f"s3://bkt/d/{NUMBERED}", records, **stub.kw)
+        assert list(tfrfs.read("s3://bkt/d", **stub.kw)) == OLD and not litter(stub.objects)

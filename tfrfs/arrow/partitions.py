@@ -36,6 +36,8 @@ def _parsed(text: str, type: pa.DataType) -> pa.Scalar:
     if pa.types.is_dictionary(type):
         return pa.scalar(_parsed(text, type.value_type).as_py(), type)
     value = pa.array([BOOLS.get(text, text) if pa.types.is_integer(type) else text]).cast(type)[0]
-    if pa.types.is_floating(type) and text.lstrip("+-").isdigit() and int(text) != value.as_py():
-        raise ValueError(f"it would become {value}")
+    if pa.types.is_floating(type):
+        exact = int(text) if text.lstrip("+-").isdigit() else float(text)
+        if exact != value.as_py() and (isinstance(exact, int) or abs(exact) >= 2**24):  # An id, or a time stamp.
+            raise ValueError(f"it would become {value}")
     return value

@@ -24,6 +24,10 @@ class _Commands(click.Group):
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(141)
+        except SystemExit as error:
+            for note in getattr(error, "__notes__", []):
+                click.echo(f"tfrfs: {printable(note)}", err=True)
+            raise
         except (Exception, KeyboardInterrupt) as error:
             if ctx.params["debug"]:
                 raise

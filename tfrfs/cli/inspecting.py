@@ -14,7 +14,7 @@ from tfrfs.cli.console import counted
 from tfrfs.operations.inspection import tensorflow_patterns
 from tfrfs.operations.verification import problems_of
 from tfrfs.read.listing import Listing
-from tfrfs.read.shard_names import some
+from tfrfs.read.shard_names import MOST_NAMED, some
 from tfrfs.storage.resolve import Resolver
 
 
@@ -130,7 +130,8 @@ def verify(src: Any, as_json: bool, **reading: Any) -> None:
 def _report(as_json: bool, data: dict[str, Any], folders: Any, lines: list[str], *verdict: str) -> None:
     """A result, with the globs to give TensorFlow where `*` would match `.tfrfs` or other files."""
     patterns = tensorflow_patterns(folders)
-    hint = [f"in TensorFlow, a bare * matches more than the shards: use {some(patterns)}"] * bool(patterns)
+    more = ", which --json lists" * (len(patterns) > MOST_NAMED)
+    hint = [f"in TensorFlow, a bare * matches more than the shards: use {some(patterns)}{more}"] * bool(patterns)
     console.report(as_json, data | {"tensorflow_patterns": patterns}, *lines, *hint, *verdict)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import posixpath
-import re
 import sys
 from typing import Any
 
@@ -162,12 +161,8 @@ def repair(src: Any, dst: Any, reframe: bool, forget_missing: bool, as_json: boo
 def _list_with_parquet(src: Any, resolver: Resolver) -> Listing:
     """Parquet files are metadata beside shards, and are the data where there are none."""
     listing = Listing(src, resolver, lenient=True)
-    files = [
-        Entry(found.root.below(name), info, name) for found in listing.searches for name, info in found.files.items()
-    ]
-    tables = [file for file in files if examples.is_parquet(file.name) and not re.search(r"/[._]", f"/{file.name}")]
-    if tables and not listing.entries:
-        return Listing(tables, resolver)
+    if not listing.entries and any(examples.is_parquet(file.url) for file in listing.passed_over):
+        return Listing(src, resolver, suffix=".parquet")
     return Listing(src, resolver) if listing.problems else listing
 
 
@@ -176,7 +171,7 @@ def _files_of(location: Location) -> list[Entry]:
     if info := stat_file(location) if location.path else FileInfo(None, None):
         return [Entry(location, info)]
     found = search(location)
-    if not found.files and not location.store.is_folder(found.root.path):
+    if not found.files and (found.pattern or not location.store.is_folder(found.root.path)):
         raise no_data_error(location, found)
     return [Entry(found.root.below(name), info, name) for name, info in found.files.items()]
 

@@ -324,7 +324,7 @@ class IndexBuilder:
         crcs = list(itertools.accumulate(body, lambda crc, column: crc32c(column, crc), initial=0))
         # Restart points say nothing of the content, which must have one checksum with them and without.
         content_crc = crcs[-1 if self.layout.has_own_chunks else 2]
-        pieces = [summary._replace(body_crc=crcs[-1], content_crc=content_crc).encode(), *body]
+        pieces: list[Buffer] = [summary._replace(body_crc=crcs[-1], content_crc=content_crc).encode(), *body]
         return [b"".join(pieces)] if self.records < _STEP else [*filter(len, pieces)]
 
     def _add(self, lengths: Offsets, crcs: Words | None) -> None:

@@ -14,16 +14,17 @@ from tfrfs.format.frames import Offsets
 from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import for_each, ordered_map
-from tfrfs.read.commit_records import manifest_at
+from tfrfs.read.commit_records import manifest_at, read_manifest
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.reader import positions_in
 from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import Shard, ShardSequence, cannot_seek
+from tfrfs.read.shard_names import holds_records
 from tfrfs.read.stream import ShardStream
 from tfrfs.storage.base import FileInfo, Location, Traits, after_publishing, cleaning_up
 from tfrfs.storage.resolve import Name, Target
 from tfrfs.storage.write_ids import is_running
-from tfrfs.write.commit import Commit
+from tfrfs.write.commit import Change, Commit
 from tfrfs.write.copying import NOTHING, copy_records
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.output import Output
@@ -178,12 +179,18 @@ class Editor:
             return product._replace(before=found)
 
         def publish() -> None:
-            if self._options.index is True:
+            commit.delete(folder, surplus, but=manifest)
+            if self._options.index is True or listed:
                 commit.add_manifest(manifest, listed, names)
             commit.publish()
 
         commit, listed = Commit(folder), manifest.find()
-        return self._publish_all(list(ordered_map(replacing, products, folder.store.concurrency)), commit, publish)
+        products = list(ordered_map(replacing, products, folder.store.concurrency))
+        earlier = map(folder.below, sorted(set(read_manifest(manifest, listed) if listed else ()) - set(names)))
+        surplus = [Change(file, found) for file in earlier if (found := file.find()) and holds_records(file, found)]
+        if any(product.location.identity in self._sources for product in products):  # It edits some of a set in place.
+            names, surplus = [*names, *(folder.way_to(change.target) for change in surplus)], []
+        return self._publish_all(products, commit, publish)._replace(deleted=[change.target.url for change in surplus])
 
     def _into_set(self, pattern: Name, groups: list[list[Cut]]) -> Outcome:
         shards = ShardPattern(pattern, self._options, len(groups))

@@ -73,7 +73,7 @@ def tensorflow_patterns(folders: Mapping[Location, list[str]]) -> list[str]:
         with contextlib.suppress(PermissionError):
             paths = folder.store.glob(posixpath.join(glob.escape(folder.path), "*")) if shards else {}
             others = {posixpath.basename(path.rstrip("/")) for path in paths} - set(shards)
-        is_needed |= bool(others)
+        is_needed |= bool(others) or not shards
         patterns += shard_names.tensorflow_patterns(folder, shards, others) if shards else []
     return patterns * is_needed
 

@@ -72,6 +72,8 @@ def tidy(listing: Listing, forget_missing: bool) -> list[tuple[str, str]]:
         if entry.info and entry.info.uncommitted:
             with entry.location.store.lock(entry.location):
                 done.append((entry.location.url, "rolled back an unfinished append"))
+    for root, pattern, _ in listing.searches:
+        done += [(url, "aborted its unfinished upload") for url in ([] if pattern else root.store.abort_uploads(root))]
     for side, _, abandoned, orphans in _leftovers(listing):
         with contextlib.suppress(PermissionError):  # Salvage from a read-only folder goes on.
             done += [
@@ -85,6 +87,8 @@ def tidy(listing: Listing, forget_missing: bool) -> list[tuple[str, str]]:
         done.append((manifest.url, f"forgot {len(lost):,} missing shards"))
     if done:
         listing.refresh()
+    if forget_missing:  # Names such as -of-N still show the loss, and such a set is read through a glob.
+        listing.problems = [problem for problem in listing.problems if not isinstance(problem, MissingShardError)]
     return done
 
 
@@ -132,7 +136,7 @@ def leftovers(listing: Listing) -> Iterator[TFRecordError]:
 
 
 def scopes_of(listing: Listing) -> list[Scope]:
-    scopes: dict[Location, list[str] | None] = dict(listing.folders())
+    scopes: dict[Location, list[str] | None] = dict(listing.folders(with_link_targets=True))
     for root, pattern, files in listing.searches:
         scopes |= {folder: None for folder in scopes if f"{folder.path}/".startswith(f"{root.path.rstrip('/')}/")}
         if not pattern:  # A writer that died may have left a folder with no shard, or no file of this name.
@@ -146,11 +150,15 @@ def scopes_of(listing: Listing) -> list[Scope]:
 
 def _leftovers(listing: Listing) -> Iterator[tuple[SideFolder, list[str] | None, list[str], list[Location]]]:
     """For each side folder, its scope, the abandoned writes, and the shards that are gone but have indexes."""
-    listed = {entry.location.path for entry in listing.entries}
+    listed = {posixpath.split(entry.location.path) for entry in listing.entries}
     for folder, names in scopes_of(listing):
         side = SideFolder(folder)
         abandoned = [each for each in side.abandoned() if names is None or side.stages_any(each, names)]
-        unlisted = (shard for shard in map(folder.below, side.indexed) if names is None and shard.path not in listed)
+        unlisted = (
+            shard
+            for shard in map(folder.below, side.indexed)
+            if names is None and posixpath.split(shard.path) not in listed
+        )
         sought = (shard for shard in unlisted if any(search.covers(shard) for search in listing.searches))
         yield side, names, abandoned, [shard for shard in sought if not shard.find()]
 

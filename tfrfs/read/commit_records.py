@@ -59,7 +59,9 @@ class Intent(NamedTuple):
             fields |= {"steps": [Step(**step) for step in fields["steps"]], "state": State(fields["state"])}
             intent = cls(folder, commit_id, **fields, info=info)
             # Whoever runs `repair` acts on this, so it may name nothing outside its folder but its own staged files.
-            names = (name.removeprefix(f"{SIDE_FOLDER}/sets/") for name in [*intent.names, intent.success or ""])
+            names = (
+                name.lstrip("/").removeprefix(f"{SIDE_FOLDER}/sets/") for name in [*intent.names, intent.success or ""]
+            )
             staged = (step.staged for step in intent.steps if step.staged)
             if any("/" in name or name == ".." for name in names) or not intent.folders:
                 raise ValueError("it names a file outside its folder")
@@ -157,7 +159,7 @@ def encode_manifest(commit_id: str, names: Iterable[str]) -> bytes:
 
 def read_manifest(location: Location, info: FileInfo | None = None) -> list[str]:
     """The set's shards, by their paths below the folder. Empty if the manifest has gone."""
-    return _read(location, lambda fields, _: [posixpath.normpath(name) for name in fields["shards"]], info) or []
+    return _read(location, lambda fields, _: list(map(str, fields["shards"])), info) or []
 
 
 def _encode(**fields: object) -> bytes:

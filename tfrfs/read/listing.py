@@ -36,6 +36,7 @@ class Entry(NamedTuple):
     """One version of a shard, and how to read it. Only a file object has no `info`.
 
     `name` is its path below the folder or pattern that found it, and None if it was named outright.
+    `partition` has the values of its `key=value` folders, below the folder that holds all the sources.
     """
 
     location: Location
@@ -43,22 +44,12 @@ class Entry(NamedTuple):
     name: str | None = None
     sidecar: Sidecar | None = None
     max_record_size: int | None = None
+    partition: Partition = {}  # noqa: RUF012  (It is never changed.)
 
     @property
     def key(self) -> tuple[str, object]:
         """Equal in two listings if the shard has not changed."""
         return self.location.path, self.info.version if self.info else id(self.location.store)
-
-    def begins_as(self, earlier: "Entry") -> bool:
-        """Whether this is the same shard, unchanged or appended to in place, which no commit does."""
-        now, then = self.info, earlier.info
-        if now and then and now.inode and (self.location, now.inode) == (earlier.location, then.inode):
-            return self.key == earlier.key or (now.size or 0) > (then.size or 0)
-        return self.key == earlier.key
-
-    @property
-    def partition(self) -> Partition:
-        return partition_of(self.name or "")
 
     def is_stream(self) -> bool:
         """Whether it can be read only once, from its start."""
@@ -96,6 +87,7 @@ class Listing:
         *,
         to_change: bool = False,
         lenient: bool = False,
+        suffix: str = "",
     ) -> None:
         if hasattr(src, "take") and hasattr(src, "blocks"):
             raise TypeError("expected files, not a Reader: pass what it was opened on, or give it to Writer.write_many")
@@ -107,7 +99,7 @@ class Listing:
         if not self._sources:
             raise ValueError("the list of sources is empty")
         self.resolver, self._index, self._max_record_size = resolver, index, max_record_size
-        self._to_change, self._lenient = to_change, lenient
+        self._to_change, self._lenient, self._suffix = to_change, lenient, suffix
         places = (source.location if isinstance(source, Entry) else source for source in self._sources)
         self.concurrency = max(location.store.concurrency for location in places)
         self.refresh()
@@ -139,15 +131,18 @@ class Listing:
             for name, reason in found.passed_over.items()
         ]
 
-    def folders(self) -> dict[Location, list[str]]:
+    def folders(self, with_link_targets: bool = False) -> dict[Location, list[str]]:
         """Each folder that was searched or holds a shard, with the names of the shards in it."""
+        files = [entry.location for entry in self.entries if entry.info and entry.info.size is not None]
+        if with_link_targets:
+            files += [real for file in files if (real := file.store.link_target(file)) is not file]
         names: dict[tuple[object, str], list[str]] = defaultdict(list)
         places = {(search.root.store, search.root.path): search.root for search in self.searches}
-        for location in (entry.location for entry in self.entries if entry.info and entry.info.size is not None):
-            folder, name = posixpath.split(location.path)
-            names[location.store, folder].append(name)
-            if (location.store, folder) not in places and location.store.has_sidecar(location):
-                places[location.store, folder] = location.at(folder)
+        for file in files:
+            folder = posixpath.dirname(file.path)
+            names[file.store, folder].append(file.path[len(folder) :].removeprefix("/"))
+            if (file.store, folder) not in places and file.store.has_sidecar(file):
+                places[file.store, folder] = file.at(folder)
         return {folder: names[key] for key, folder in places.items()}
 
     def refuse_losing_partitions(self, dst: Location) -> None:
@@ -157,7 +152,7 @@ class Listing:
             if lost := entry.partition.items() - kept:
                 raise ValueError(
                     f"{entry.location.url}: {dst.url} would lose the partition column {min(lost)[0]!r}: write each "
-                    "partition's folder by itself or to Parquet, or list the files themselves to drop the column"
+                    "partition's folder by itself. To drop the column, `tfrfs append` them one by one"
                 )
 
     def scan_threads(self, entries: Iterable[Entry] | None = None) -> int:
@@ -195,28 +190,41 @@ class Listing:
                     yield manifest, lost, shards
 
     def _list(self) -> None:
-        self._found = list(ordered_map(_find, self._sources, self.concurrency))
+        self._found = list(ordered_map(lambda source: _find(source, self._suffix), self._sources, self.concurrency))
         entries = [entry for found in self._found for entry in found.entries]
         sidecars = sidecars_for([(entry.location, entry.name) for entry in entries], self._index, self.resolver)
+        roots = [
+            (found.search.root if found.search else found.source.beside()).path.split("/") for found in self._found
+        ]
+        depth = sum(1 for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*roots, strict=False)))
         self.entries = [
-            Entry(*e[:3], sidecar, self._max_record_size) for e, sidecar in zip(entries, sidecars, strict=True)
+            Entry(*entry[:3], sidecar, self._max_record_size, entry.partition or _partition(entry.location, depth))
+            for entry, sidecar in zip(entries, sidecars, strict=True)
         ]
         self.problems: list[Exception] = []
-        folders = self.folders() if self._to_change or self.searches or len(entries) > 1 else {}
+        folders = self.folders(with_link_targets=True) if self._to_change or self.searches or len(entries) > 1 else {}
         self._records = list(ordered_map(CommitRecords, folders, self.concurrency))
         self._sorted_names = {id(found): sorted(found.files) for found in self.searches}
         intents = {
             intent.id: intent for records in self._records for intent in records.intents(folders[records.folder])
         }
         self.problems += [intent.error() for intent in intents.values()]
-        self.problems += [found.problem for found in self._found if found.problem]
-        for manifest, lost, shards in () if self.problems else self.lost_shards():
-            url = folder_of(manifest).url
-            advice = "put them back, or accept their loss with `tfrfs repair --forget-missing`"
-            self.problems.append(shard_names.missing_error(url, lost, len(lost), len(shards), advice))
+        problems = [found.problem for found in self._found if found.problem]
+        # What a manifest says of lost shards comes first, as no glob gets past it.
+        may_be_lost = not intents and all(isinstance(problem, MissingShardError) for problem in problems)
+        advice = "put them back, or accept their loss with `tfrfs repair --forget-missing`"
+        lost = [
+            shard_names.missing_error(folder_of(manifest).url, names, len(names), len(shards), advice)
+            for manifest, names, shards in (self.lost_shards() if may_be_lost else ())
+        ]
+        self.problems += lost or problems
 
 
-def _find(source: Location | Entry) -> _Found:
+def _partition(shard: Location, depth: int) -> Partition:
+    return partition_of("/".join(shard.path.split("/")[depth:])) if "=" in shard.path else {}
+
+
+def _find(source: Location | Entry, suffix: str) -> _Found:
     if isinstance(source, Entry):
         return _Found(
             source.location,
@@ -232,16 +240,16 @@ def _find(source: Location | Entry) -> _Found:
         if spec and not is_listable_folder(source):
             _find_numbered(found, spec[1], int(spec[2]), spec[3] or "")
         else:
-            _find_by_search(found)
+            _find_by_search(found, suffix)
     except (FileNotFoundError, ConflictError, ValueError) as error:
         found.problem = error
     return found
 
 
-def _find_by_search(found: _Found) -> None:
+def _find_by_search(found: _Found, suffix: str) -> None:
     found.search = files = search(found.source)
     with _while_listing(found.source):
-        shards, found.passed_over = shard_names.sort_out(files)
+        shards, found.passed_over = shard_names.sort_out(files, suffix)
         found.entries = _entries(files, shards)
     shard_names.check_whole(found.source.url, files, shards, found.passed_over)
     if not shards:

@@ -11,7 +11,7 @@ from tfrfs.format.frames import Block
 from tfrfs.format.index import Summary
 from tfrfs.parallel import ordered_map
 from tfrfs.read.listing import Entry
-from tfrfs.read.partitions import Partition
+from tfrfs.read.partitions import Partition, partition_of
 from tfrfs.read.shard import Shard, blocks_of
 from tfrfs.read.stream import SHARDS_AHEAD, ShardStream
 
@@ -34,7 +34,11 @@ Split: TypeAlias = list[Fragment]
 def fragments_of(entries: Sequence[Entry]) -> list[Fragment]:
     """Every shard, whole. All have the same partition keys, which the blocks read from them do not carry again."""
     files = [
-        Fragment(entry._replace(name=None, info=entry.info._replace(head=None)), entry.info.size or 0, entry.partition)
+        Fragment(
+            entry._replace(partition={}, info=entry.info._replace(head=None)),
+            entry.info.size or 0,
+            partition_of(entry.name or ""),
+        )
         for entry in entries
         if entry.info
     ]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tfrfs.errors import BadIndexError, ConflictError
 from tfrfs.format.codecs import Anatomy
 from tfrfs.format.frames import Block
-from tfrfs.format.index import Index
+from tfrfs.format.index import EDGE, Index
 from tfrfs.format.parser import Hints
 from tfrfs.format.scan import OnCorrupt, Progress, scan
 from tfrfs.index.sidecar import IndexOption, StoredIndex
@@ -68,6 +68,7 @@ def stream(
         raise TypeError(f"on_corrupt must be a function of one CorruptError, not {on_corrupt!r}")
 
     def blocks() -> Generator[Block, None, None]:
+        tails: list[int | None] = []
         done, tries, threads = 0, 0, min(SHARDS_AHEAD, listing.concurrency)
         while True:
             entries, started = listing.entries, False
@@ -77,16 +78,28 @@ def stream(
                         for block in shard.blocks(on_corrupt, progress, reframe=reframe):
                             started = True
                             yield block
+                        tails.append(hash(shard.source.tail) if shard.source.info.inode else None)
                         done, tries, started = done + 1, 0, False
                 return
             except ConflictError:
                 if started or (tries := tries + 1) == LISTINGS:
                     raise
                 listing.refresh()
-                if len(listing.entries) < done or not all(map(Entry.begins_as, listing.entries, entries[:done])):
+                if len(listing.entries) < done or not all(map(_begins_as, listing.entries, entries, tails)):
                     raise
 
     return blocks()
+
+
+def _begins_as(now: Entry, earlier: Entry, tail: int | None) -> bool:
+    """Whether this is the same shard, unchanged or appended to in place, which no commit does."""
+    if now.key == earlier.key or not (now.info and earlier.info and tail is not None):
+        return now.key == earlier.key
+    size = earlier.info.size or 0
+    if (now.location, now.info.inode) != (earlier.location, earlier.info.inode) or size >= (now.info.size or 0):
+        return False
+    with contextlib.closing(open_source(now)) as source:
+        return not size or hash(source.read(max(0, size - EDGE), size)) == tail
 
 
 class Records(itertools.chain[bytes]):

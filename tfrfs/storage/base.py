@@ -62,7 +62,10 @@ class Location:
         return self.at(posixpath.join(posixpath.dirname(self.path), *names))
 
     def below(self, *names: str) -> "Location":
-        return self.at(posixpath.join(self.path, *names))
+        """A name may start with a slash, as in a bucket a doubled one is part of the key."""
+        return self.at(
+            "/".join([self.path.removesuffix("/"), *filter(None, names)] if self.path else filter(None, names))
+        )
 
     def way_to(self, other: "Location") -> str:
         """A path from this folder, or a URL if `other` is in another store or bucket."""
@@ -201,6 +204,10 @@ class Store(abc.ABC):
 
     def remove_empty_folders(self, folder: str, root: str) -> None:  # noqa: B027
         """Where folders outlive their files, delete this one and those above it, below `root`, that are empty."""
+
+    def abort_uploads(self, folder: Location) -> list[str]:
+        """Abort the unfinished uploads, which no listing shows, that failed writes left below a folder. Gives URLs."""
+        return []
 
     def has_sidecar(self, location: Location) -> bool:
         """Whether files beside this one can be named."""

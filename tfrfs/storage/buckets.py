@@ -198,7 +198,15 @@ class BucketStage(ObjectStage):
         return kept | {key.lower(): value for key, value in chosen.items()} | label | self.metadata
 
     def _publish(self) -> Hashable:
-        self._stored = self._send()
+        try:
+            self._stored = self._send()
+        except OSError as error:
+            # On a server that takes no preconditions, commits still keep each other out by their intents.
+            if error.errno != errno.ENOSYS or not (self._is_move or is_side_file(self.location)):
+                raise
+            self.location.require(self.expect)
+            self.expect = "anything"
+            self._stored = self._send()
         self._bucket_store.remember(self.location, self._stored)
         return self._stored.info.version
 

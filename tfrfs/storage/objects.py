@@ -1,21 +1,17 @@
 """What object stores share: coroutines on fsspec's loop, network errors, and writes whose reply may be lost."""
 
 import abc
-import asyncio
 import contextlib
 import errno
-import functools
 import secrets
 import ssl
-import threading
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import aiohttp
-from fsspec.asyn import sync
 
-from tfrfs.parallel import Workers, lazy_property
-from tfrfs.storage.base import Expect, Location, Stage, Store, redact
+from tfrfs.parallel import lazy_property
+from tfrfs.storage.base import Expect, Location, Stage, redact
 from tfrfs.storage.generic import FsspecStore
 from tfrfs.storage.retry import TransientError, UnreachableError, may_have_acted
 
@@ -38,19 +34,9 @@ class UnknownOutcomeError(ConnectionError):
 
 class AsyncStore(FsspecStore):
     is_remote = has_buckets = True
-    move = Store.move  # Objects have no rename.
 
     def run(self, coroutine: Callable[..., Awaitable[R]], *args: Any, **kwargs: Any) -> R:
-        if not threading.main_thread().is_alive():
-            _revive(self.fs.loop)
-        result: R = sync(self.fs.loop, coroutine, *args, **kwargs)
-        return result
-
-
-@functools.cache
-def _revive(loop: asyncio.AbstractEventLoop) -> None:
-    """In an exit handler, Python has shut down the pool in which the loop looks up host names and reads bodies."""
-    loop.set_default_executor(Workers(1))
+        return self._handle.run(coroutine, *args, **kwargs)
 
 
 class ObjectStage(Stage):

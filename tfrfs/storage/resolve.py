@@ -192,7 +192,8 @@ def _local(name: str, shown: str) -> Location:
     path = os.path.expanduser(re.sub(r"^(file|local)://", "", name))
     # Not abspath, which would resolve ".." across a symbolic link wrongly.
     path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path.removeprefix("./"))
-    return Location(_LOCAL, path.replace(os.sep, "/").rstrip("/") or "/", shown)
+    path = re.sub(r"(?<=.)(/\.?)+(?=/)", "", path.replace(os.sep, "/"))  # Listings give "a//./b" as "a/b".
+    return Location(_LOCAL, path.rstrip("/") or "/", shown)
 
 
 def _needs_inner_url(kind: Any, options: Mapping[str, Any]) -> bool:

@@ -103,7 +103,7 @@ class S3Store(BucketStore):
     def remove(self, location: Location, only: FileInfo | None = None) -> None:
         with contextlib.suppress(FileNotFoundError, PreconditionFailed):
             if only or not is_staged(location) or not self._remove_version(location):
-                self.request("delete_object", location.path, **precondition(only or "anything"))
+                self._delete(location, only)
         self.remember(location, None)
         self.forget(location.path)
 
@@ -193,6 +193,15 @@ class S3Store(BucketStore):
                 raise
             raise FileNotFoundError(errno.ENOENT, "no such version", location.url) from None
         return info._replace(version=_NamedVersion(str(info.version), path, version_id))
+
+    def _delete(self, location: Location, only: FileInfo | None) -> None:
+        try:
+            self.request("delete_object", location.path, **precondition(only or "anything"))
+        except OSError as error:
+            if not only or error.errno != errno.ENOSYS:  # Many servers take no precondition on a deletion.
+                raise
+            if self.stat(location).version == only.version:
+                self.request("delete_object", location.path)
 
     def _remove_version(self, location: Location) -> bool:
         """In a versioned bucket a plain delete only hides an object, which keeps its records and is still billed."""

@@ -29,7 +29,9 @@ class Search(NamedTuple):
 def stat_file(location: Location) -> FileInfo | None:
     """The file of exactly this name, or None if the name has to be searched for."""
     try:
-        return location.store.stat(location)
+        info = location.store.stat(location)
+        # Hadoop and Azure mark a folder by an empty object of its name.
+        return None if info.size == 0 and location.store.has_buckets and is_listable_folder(location) else info
     except (FileNotFoundError, IsADirectoryError):
         return None
     except PermissionError:
@@ -56,10 +58,12 @@ def search(location: Location, as_folder: bool = False) -> Search:
     pattern = path[len(root) :]
     matches = store.glob(glob.escape(root) + pattern)
     files = {match: info for match, info in matches.items() if not match.endswith("/")}
-    for match in matches if "**" not in pattern else ():
-        if match.endswith("/") and not match.endswith(f"/{SIDE_FOLDER}/"):
+    taken: tuple[str, ...] = (root,) * pattern.endswith(("**", "**/*"))  # Those match every file themselves.
+    for match in sorted(matches):
+        if match.endswith("/") and not match.endswith(f"/{SIDE_FOLDER}/") and not match.startswith(taken):
             files |= store.files_under(match[:-1])
-    return _named(location.at(root), pattern.lstrip("/"), files)
+            taken = (match,)
+    return _named(location.at(root), pattern.removeprefix("/"), files)
 
 
 def natural_order(path: str) -> tuple[list[list[str | int]], str]:
@@ -69,7 +73,7 @@ def natural_order(path: str) -> tuple[list[list[str | int]], str]:
 
 
 def _named(root: Location, pattern: str, files: dict[str, FileInfo | None]) -> Search:
-    found = {path[len(root.path) :].lstrip("/"): info for path, info in files.items()}
+    found = {path[len(root.path) :].removeprefix("/"): info for path, info in files.items()}
     names = sorted((name for name in found if SIDE_FOLDER not in name.split("/")), key=natural_order)
     return Search(root, pattern, {name: found[name] for name in names})
 

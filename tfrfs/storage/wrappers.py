@@ -53,6 +53,9 @@ class WrapperStore(Store):
     def remove_empty_folders(self, folder: str, root: str) -> None:
         self.inner.remove_empty_folders(folder, root)
 
+    def abort_uploads(self, folder: Location) -> list[str]:
+        return self.inner.abort_uploads(self.unwrap(folder))
+
     def has_sidecar(self, location: Location) -> bool:
         return self.inner.has_sidecar(self.unwrap(location))
 

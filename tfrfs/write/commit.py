@@ -1,11 +1,14 @@
 """The one protocol by which several files change together. docs/format.md gives its steps and their reasons."""
 
 import contextlib
+import errno
 import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
+
+from fastcrc.crc32 import iscsi as crc32c
 
 from tfrfs.errors import ConflictError, PartialWriteError
 from tfrfs.format.chunks import Packing
@@ -56,6 +59,10 @@ class Change(NamedTuple):
         found = self.target.find()
         return self.digest == (found and digest_of(self.target, found))
 
+    def is_untouched(self) -> bool:
+        found = self.target.find()
+        return bool(found and self.before and found.version == self.before.version)
+
 
 class Commit:
     """Files that change together. No file changes outside an intent that makes tfrfs's readers refuse the set, and
@@ -81,7 +88,10 @@ class Commit:
     def open(
         self, target: Location, before: FileInfo | None, packing: Packing, sidecar: Sidecar | None, copies: bool = False
     ) -> Output:
+        target = target.store.link_target(target)  # The intent has to be where every name of the file leads.
         staged = self.staging_place(target)
+        if staged.store.has_buckets and not self.changes:  # Without the right to delete, no commit could end.
+            staged.store.remove(staged, only=FileInfo(0, "1"))
         stage = staged.store.stage(staged, "anything", Traits(like=target if before else None, copies=copies))
         output = output_to(stage, packing)
         self._open[output] = Change(target, before, staged, sidecar=sidecar)
@@ -99,6 +109,14 @@ class Commit:
         staged.put([encode_manifest(self.id, names)])
         self.changes[-1] = self.changes[-1]._replace(digest=digest_of(staged))
 
+    def delete(self, folder: Location, deletions: Sequence[Change], but: Location) -> None:
+        """Add these deletions, and take their names out of the folder's manifests, `but` for the commit's own."""
+        self.changes += deletions
+        gone = {folder.way_to(change.target) for change in deletions}
+        for manifest in CommitRecords(folder).manifests().keys() - {but} if gone else ():
+            if (found := manifest.find()) and not gone.isdisjoint(names := read_manifest(manifest, found)):
+                self.add_manifest(manifest, found, (name for name in names if name not in gone))
+
     def staging_place(self, target: Location) -> Location:
         number = len(self.changes) + len(self._open)
         name = "_" * bool(self._tag) + target.name  # Or else a job's usual glob, */part-*, would match it.
@@ -106,29 +124,37 @@ class Commit:
 
     def publish(self) -> None:
         """Raises `PartialWriteError` if the commit is decided but unfinished. After any other error it is undone."""
+        interrupt: BaseException | None = None
         try:
             self._announce()
             self._check()
-            self._each(lambda mark: mark.put([UNFINISHED_MARK], "absent"), self.marks)
+            self._each(_put_mark, self.marks)
             self._each(self._apply, [change for change in self.changes if not change.before])
+            self._each(_drop_distant_index, self.changes)
             self.intents[0] = self.intents[0].advance(State.COMMITTED)
         except BaseException as error:
             if not self._is_committed_despite(error):
                 if isinstance(error, FileExistsError) and not self.is_exclusive:
-                    raise ConflictError(
-                        error.filename, "someone else created it meanwhile, so nothing was changed"
-                    ) from None
+                    reason = "someone else created it meanwhile, so nothing was changed"
+                    raise ConflictError(error.filename, reason) from None
                 raise
+            interrupt = None if isinstance(error, Exception) else error
         try:
-            self.finish()
+            try:
+                self.finish()
+            except (KeyboardInterrupt, SystemExit) as error:  # It is too late to stop, unless asked again.
+                interrupt = error
+                self.finish()
         except BaseException as error:
-            partial = self._partial_error(error)
             if isinstance(error, Exception):
-                raise partial from error
-            error.add_note(str(partial))
+                raise self._partial_error(error) from error
+            error.add_note(str(self._partial_error(error)))
             raise
         finally:
             self._owner.release()
+        if interrupt:
+            interrupt.add_note("the change was already decided, and is complete: do not repeat it")
+            raise interrupt
 
     def abort(self) -> None:
         """Delete what is staged, unless an intent still needs it."""
@@ -226,7 +252,8 @@ class Commit:
                 index = [change.new_index.get()] if isinstance(change.new_index, Location) else change.new_index
                 publish_shard(target, change.expect, move, change.sidecar, index)
         except (FileExistsError, FileNotFoundError, ConflictError):
-            if not change.is_done():  # Or else another process that finishes this commit was faster.
+            # Another process that finishes this commit may have been faster.
+            if not change.is_done() or not _is_gone_or_equal(staged, target):
                 if not staged.find():
                     raise _cleared(change) from None
                 raise
@@ -254,10 +281,10 @@ class Commit:
             first = ours and Intent.read(ours.folder, self.id)
             if first := first and first.settle():
                 if first.state == State.COMMITTED:
-                    return isinstance(error, Exception)
+                    return True
                 self.undo(added=first.state == State.CHECKED)
             elif ours and ours.state == State.CHECKED:  # Another process has finished or undone it.
-                if all(change.is_done() for change in self.changes):
+                if all(map(Change.is_done, self.changes)) and not all(map(Change.is_untouched, self.changes)):
                     self.changes = []
                     return True
                 self._unstage(self.changes)
@@ -317,6 +344,35 @@ def is_mark(location: Location, info: FileInfo) -> bool:
 def digest_of(location: Location, info: FileInfo | None = None) -> str:
     with contextlib.closing(location.open(info)) as source:
         return fingerprint_of(source).encode().hex()
+
+
+def _is_gone_or_equal(staged: Location, target: Location) -> bool:
+    """A digest covers only a file's ends, in which the old and the new content may agree."""
+
+    def checksum(file: Location) -> int:
+        with contextlib.closing(file.open()) as source:
+            return functools.reduce(lambda crc, piece: crc32c(piece, crc), source.pieces(), 0)
+
+    try:
+        return checksum(staged) == checksum(target)
+    except (FileNotFoundError, ConflictError):
+        return not staged.find()
+
+
+def _put_mark(mark: Location) -> None:
+    try:
+        mark.put([UNFINISHED_MARK], "absent")
+    except OSError as error:
+        if error.errno != errno.ENOSYS:  # The server takes no preconditions.
+            raise
+        mark.require("absent")
+        mark.put([UNFINISHED_MARK])
+
+
+def _drop_distant_index(change: Change) -> None:
+    """Another process that finishes the commit would not know of it."""
+    if change.before and change.sidecar and not change.sidecar.is_default and change.sidecar.location.path:
+        change.sidecar.location.store.remove(change.sidecar.location)
 
 
 def _step(folder: Location, change: Change) -> Step:

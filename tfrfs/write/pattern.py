@@ -17,7 +17,7 @@ from tfrfs.parallel import ordered_map
 from tfrfs.read.commit_records import manifest_at, read_manifest
 from tfrfs.read.listing import Entry
 from tfrfs.read.shard_names import holds_records
-from tfrfs.storage.base import FileInfo, Location
+from tfrfs.storage.base import FileInfo, Location, after_publishing
 from tfrfs.storage.resolve import Name
 from tfrfs.write.commit import Change, Commit, is_mark
 from tfrfs.write.options import WriteOptions
@@ -55,14 +55,14 @@ class ShardPattern:
         return self._template.at(self._literals[0] + "".join(numbered))
 
     def name_of(self, location: Location) -> str:
-        return location.path[len(self.root.path) :].lstrip("/")
+        return self.root.way_to(location)
 
     def existing(self) -> dict[int, Location]:
-        shape = re.compile(r" *([0-9]+) *".join(map(re.escape, self._literals)))
-        matches = map(shape.fullmatch, self.root.store.glob("*".join(map(glob.escape, self._literals))))
-        found = {
-            int(match[1]): match[0] for match in matches if match and self.location(int(match[1])).path == match[0]
-        }
+        paths = self.root.store.glob("*".join(map(glob.escape, self._literals)))
+        # Any digits in a name may be its number. A format such as {shard:x} is known by counting.
+        digits = (run for path in paths for run in re.findall("[0-9]{1,18}", path[len(self._literals[0]) :]))
+        numbers = {*range(len(paths)), *map(int, digits)}
+        found = {number: path for number in numbers if (path := self.location(number).path) in paths}
         return {number: self.root.at(found[number]) for number in sorted(found)}
 
 
@@ -92,11 +92,14 @@ class Succession:
         self._versions |= {number: read[self._existing[number].identity] for number in self._sources}
         listed = set(read_manifest(pattern.manifest, self._manifest) if self._manifest else ())
         self._listed = {number for number, file in self._existing.items() if pattern.name_of(file) in listed}
-        for place, number in enumerate(() if self._marks else self._existing):  # A crash of 0.1.0 left gaps and a mark.
-            # With no manifest, as after another program's run, files that are numbered on from 0 may be replaced.
-            in_run = number == place or number < (pattern.total or 0)
-            is_replaceable = number in self._sources or not (self._listed or self._sources)
-            if not (number in self._listed or (in_run and is_replaceable)):
+        self._deleted = listed - {pattern.name_of(file) for file in self._existing.values()}
+        for place, number in enumerate(self._existing):
+            # With no manifest, as after another program's run, files that are numbered on from 0 may be replaced. A
+            # crash of 0.1.0 could leave gaps below its mark.
+            in_run = number == place or number < (pattern.total or 0) or number <= max(self._marks, default=-1)
+            if self._sources and number not in self._sources:  # The set is cut anew, and this shard would be lost.
+                raise self._refusal(number, "is not one of the sources")
+            if not (number in self._listed or (in_run and (number in self._sources or not self._listed))):
                 raise self._refusal(number)
 
     def target(self, number: int) -> tuple[Location, FileInfo | None, Packing, Sidecar | None]:
@@ -117,7 +120,7 @@ class Succession:
     def publish(self, commit: Commit) -> None:
         """Complete a commit that holds the new shards, and publish it."""
         pattern, count = self.pattern, len(commit.changes)
-        commit.changes += self.surplus(count)
+        commit.delete(pattern.root, self.surplus(count), but=pattern.manifest)
         if len(commit.changes) > 1:
             commit.marks = [pattern.location(max([count - 1, *self._existing]) + 1)]
         if self._options.index is True or self._manifest:  # Without sidecars, the folder is to stay free of `.tfrfs`.
@@ -125,6 +128,10 @@ class Succession:
             commit.add_manifest(pattern.manifest, self._manifest, names)
         commit.is_exclusive = self._options.mode == "x"
         commit.publish()
+        with after_publishing(pattern.root):  # The user has deleted these shards, but not their indexes.
+            for shard in map(pattern.root.below, self._deleted):
+                if not shard.find():
+                    shard.store.remove(Sidecar.default(shard).location)
 
     def _inspect(self, number: int) -> FileInfo:
         file = self._existing[number]
@@ -134,9 +141,7 @@ class Succession:
         return info
 
     def _may_delete(self, number: int) -> bool:
-        if self._sources:  # The set is cut anew, and the records of any other shard would be lost.
-            return number in self._sources
-        if self._marks or number in self._listed:
+        if self._marks or number in self._listed or number in self._sources:
             return True
         location, info, _, sidecar = self.target(number)
         with contextlib.suppress(BadIndexError), contextlib.closing(location.open(info)) as source:

@@ -44,10 +44,14 @@ def recover(intent: Intent, resolver: Resolver) -> bool:
         commit.undo(added=first.state == State.CHECKED)
         return False
 
+    # If the user has deleted a new shard, nothing can be done for it, and its manifest reports the loss.
+    commit.changes = [each for each in commit.changes if not each.staged or each.target.find() or each.staged.find()]
+
     def index_anew() -> None:
         """The writer had the new indexes in its memory."""
         for folder, step in steps:
-            if step.indexed and not (sidecar := Sidecar.default(folder.below(step.name))).find():
+            sidecar = Sidecar.default(folder.below(step.name))
+            if step.indexed and not sidecar.find() and sidecar.shard.find():
                 with contextlib.closing(sidecar.shard.open()) as source:
                     put_index(sidecar, [index_by_scan(source, LARGEST_RECORD)], source.info.version)
 
