@@ -226,3 +226,11 @@ def test_a_new_shard_needs_only_the_right_to_create(stub, mode):
     stub.allows = lambda action, name: action in ("begin", "resume")
     write(URL, [b"a"], mode, **stub.kw)
     assert sorted(stub.objects) == [".tfrfs/a.gz.idx", "a.gz"]
+
+
+def test_an_error_under_status_200_is_not_data_though_it_has_the_files_length(stub):
+    faults = iter([wrong := error(500, status=200)])
+    stub.put("a", data := bytes(len(wrong.body)))
+    source = Resolver(stub.options).locate("gs://bkt/a").open()
+    stub.fault = lambda request: next(faults, None)
+    assert source.read(0, len(data)) == data

@@ -59,8 +59,9 @@ class GcsStore(BucketStore):
             is_other = generation != source.info.version if generation else size not in (None, source.size)
             if reply.status == 416 or is_other:
                 raise source.changed()
-            if reply.object_size(start, stop, location.url) != source.size:
-                raise TransientError(errno.EIO, "the reply is not from a file of this size", location.url)
+            # An error under status 200 states neither, and may have just the right length.
+            if not (generation or size) or reply.object_size(start, stop, location.url) != source.size:
+                raise TransientError(errno.EIO, "the reply does not hold this file", location.url)
             return reply.body
 
         try:
