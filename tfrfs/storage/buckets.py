@@ -1,4 +1,4 @@
-"""What S3 and GCS do alike: folders made of key prefixes, the attributes that a write inherits, and moves."""
+"""What S3, GCS and Azure do alike: folders made of key prefixes, the attributes that a write inherits, and moves."""
 
 import abc
 import contextlib
