@@ -1,13 +1,12 @@
 """Time this checkout against another, in turns, so that the machine's noise falls on both alike.
 
-Usage: python -m benchmarks.compare OTHER_CHECKOUT [TEXT]. Only jobs whose names hold TEXT run.
+Usage: python -m benchmarks.compare OTHER_CHECKOUT [TEXT]. Only jobs whose names hold TEXT run. The best round counts.
 """
 
 import collections
 import contextlib
 import json
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parents[1]
-ROUNDS = 7
+ROUNDS = 9
 IMPORT = "import sys; sys.path.insert(0, sys.argv[1]); import tfrfs; del sys.path[0]"
 
 
@@ -147,7 +146,7 @@ def main(other, text=""):
                 for worker in workers[:: 1 if round_ % 2 else -1]:
                     print(name, file=worker.stdin, flush=True)
                     seconds[worker].append(float(worker.stdout.readline()))
-            theirs, ours = (1000 * statistics.median(seconds[worker]) for worker in workers)
+            theirs, ours = (1000 * min(seconds[worker]) for worker in workers)
             print(f"{name:<36}{theirs / ours:6.2f} times as fast  {ours:9.1f} ms, against {theirs:9.1f}", flush=True)
 
 

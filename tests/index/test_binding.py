@@ -96,3 +96,19 @@ def test_an_index_that_is_kept_elsewhere_holds_no_readable_record(tmp_path):
         reader = tfrfs.Reader(path, index=index)
         assert reader.take(range(0, 50_000, 999)) == records[::999] and reader.fingerprint == scanned
         assert (b"secret" in first_window(tmp_path / stored)) == (index is True)
+
+
+@pytest.mark.parametrize("place", [0, 9, 50_000, 100_013, None], ids=["length", "header", "payload", "footer", "other"])
+def test_every_part_of_a_large_record_is_checked(tmp_path, place):
+    records = [bytes([number]) * 100_000 for number in range(3)]
+    path, content = write(tmp_path / "a", records), bytearray(framed(records))
+    if place is None:
+        content = framed([records[0], records[0], records[2]])
+    else:
+        content[100_016 + place] ^= 1
+    path.write_bytes(content)
+    drop_label(path)
+    reader = tfrfs.Reader(path)
+    assert reader.take([0, 2]) == records[::2]
+    with pytest.raises(tfrfs.BadIndexError if place is None else tfrfs.CorruptError, match="record 1"):
+        reader[1]

@@ -29,6 +29,7 @@ _MASK_DELTA = 0xA282EAD8
 _POLYNOMIAL = 0x82F63B78
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
+_pack_footer = _FOOTER.pack
 _SEAM = np.dtype("V16")
 _FEW = 16  # Below this many records, NumPy's cost per call outweighs its speed.
 
@@ -152,13 +153,14 @@ def payload_of(frame: bytes, crc: int | None = None) -> bytes | None:
     payload = frame[HEADER:-FOOTER]
     # Inlined, as every random read comes this way. Doubling the CRC's bits makes its rotation one shift.
     found = ((crc32c(payload) * 0x100000001 >> 15) + _MASK_DELTA) & 0xFFFFFFFF
-    if (
-        (found == crc or crc is None)
-        and frame.endswith(_FOOTER.pack(found))
-        and frame.startswith(header_for(len(payload)))
-    ):
-        return payload
-    return None
+    is_valid = frame[-FOOTER:] == _pack_footer(found) and frame[:HEADER] == header_for(len(payload))
+    return payload if is_valid and (found == crc or crc is None) else None
+
+
+def is_frame(header: bytes, payload: bytes, footer: bytes, crc: int | None = None) -> bool:
+    """The checks of `payload_of`, for a frame in three parts."""
+    found = masked_crc(payload)
+    return footer == _pack_footer(found) and header == header_for(len(payload)) and crc in (found, None)
 
 
 def length_crcs(lengths: NDArray[np.integer]) -> Words:

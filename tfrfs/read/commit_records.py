@@ -163,7 +163,7 @@ def read_manifest(location: Location, info: FileInfo | None = None) -> list[str]
 
 
 def _encode(**fields: object) -> bytes:
-    return json.dumps({"version": _VERSION, **fields}, indent=0).encode()
+    return json.dumps({"version": _VERSION, **fields}).encode()
 
 
 def _read(location: Location, parse: Callable[[Any, FileInfo], T], info: FileInfo | None = None) -> T | None:

@@ -8,11 +8,14 @@ from tfrfs.errors import BadIndexError, CorruptError, TFRecordError
 from tfrfs.format.detect import repaired_length
 from tfrfs.format.frames import (
     BLOCK_SIZE,
+    FOOTER,
+    HEADER,
     OVERHEAD,
     Block,
     Buffer,
     Offsets,
     count_sound,
+    is_frame,
     offsets_of,
     payload_of,
     stated_length,
@@ -29,6 +32,7 @@ from tfrfs.storage.base import Source
 _NEAR = 128 << 10  # Fetching a gap of this size costs less than another request.
 _LARGEST_REQUEST = 4 << 20
 _LARGE = 16 << 10  # Records of this size gain nothing from being gathered, which copies them twice.
+_HUGE = 48 << 10  # From this size, two more local reads cost less than copying a payload out of its frame.
 _FEW = 12  # Up to this many, single reads beat NumPy's cost per call.
 
 
@@ -42,6 +46,8 @@ class Seeker:
         self.partition: Partition = {}
         self._sidecar, self._max_record_size = sidecar, record_limit(max_record_size, source, codec)
         self._largest_frame = self._max_record_size + OVERHEAD
+        self._is_local_plain = not (self.remote or codec)
+        self._largest_in_one_read = min(self._largest_frame, _HUGE) if self._is_local_plain else self._largest_frame
         self._access = ACCESS[self.layout](source, index, self._max_record_size)
         self.weight, self.is_parallel = index.nbytes + self._access.held, self._access.is_parallel
         self._offsets = index.offsets.data
@@ -54,8 +60,8 @@ class Seeker:
 
     def record(self, number: int) -> bytes:
         start, stop = self._offsets[number], self._offsets[number + 1]
-        if stop - start > self._largest_frame:
-            raise self._oversized(number)
+        if stop - start > self._largest_in_one_read:
+            return self._large_record(number, start, stop)
         try:
             frame = self._read(start, stop)
         except Mismatch as mismatch:
@@ -76,8 +82,9 @@ class Seeker:
 
     def take(self, numbers: Offsets) -> Sequence[bytes]:
         starts, stops = self.index.offsets[numbers], self.index.offsets[numbers + 1]
-        offsets, is_local_plain = offsets_of(stops - starts), not (self.remote or self.index.summary.codec)
-        if len(numbers) <= (1 if self.remote else _FEW) or (is_local_plain and offsets[-1] > _LARGE * len(numbers)):
+        offsets = offsets_of(stops - starts)
+        are_large = self._is_local_plain and offsets[-1] > _LARGE * len(numbers)
+        if are_large or len(numbers) <= (1 if self.remote else _FEW):
             return [self.record(number) for number in numbers.tolist()]
         return self._checked(numbers, offsets, lambda: self._access.gather(starts, stops)).records()
 
@@ -98,6 +105,15 @@ class Seeker:
         return self._checked(
             range(start, stop), offsets, lambda: self._access.read(self._offsets[start], self._offsets[stop])
         )
+
+    def _large_record(self, number: int, start: int, stop: int) -> bytes:
+        if stop - start > self._largest_frame:
+            raise self._oversized(number)
+        read = self.source.read
+        parts = read(start, start + HEADER), read(start + HEADER, stop - FOOTER), read(stop - FOOTER, stop)
+        if not is_frame(*parts, self._crcs[number] if self._crcs else None):
+            raise self._unsound(number, b"".join(parts))
+        return parts[1]
 
     def _checked(self, numbers: Offsets | range, offsets: Offsets, fetch: Callable[[], Buffer]) -> Block:
         """These records, once `fetch` has put their frames at `offsets`."""

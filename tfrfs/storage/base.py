@@ -53,12 +53,15 @@ class Location:
 
     @property
     def name(self) -> str:
-        return posixpath.basename(self.path)
+        return self.path.rpartition("/")[2]
 
     def at(self, path: str) -> "Location":
         return Location(self.store, path, self.store.url_of(path))
 
     def beside(self, *names: str) -> "Location":
+        folder = self.path.rpartition("/")[0]
+        if folder and not folder.endswith("/") and all(names):  # Every file comes this way several times.
+            return self.at("/".join((folder, *names)))
         return self.at(posixpath.join(posixpath.dirname(self.path), *names))
 
     def below(self, *names: str) -> "Location":

@@ -74,9 +74,14 @@ class Version:
 class _Handle:
     """Closes when the last thread that uses it lets go, so that no read can meet a reused descriptor."""
 
+    descriptor = -1
+
     def __init__(self, path: str) -> None:
         self.descriptor = os.open(path, os.O_RDONLY | BINARY)
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # At exit, the module's names may be gone.
+        if self.descriptor >= 0:
+            close(self.descriptor)
 
     @lazy_property
     def map(self) -> mmap.mmap | None:
