@@ -220,6 +220,27 @@ def test_a_process_that_ends_with_an_open_writer(request, backend, ending):
         assert (place.names(), place.pending_uploads()) == ([".tfrfs/a.idx", "a"], [])
 
 
+@pytest.mark.parametrize("backend", ["s3", "gcs"])
+def test_writing_in_a_pool_that_the_exit_waits_for(request, backend):
+    place = request.getfixturevalue(backend)
+    code = """
+        import concurrent.futures, json, sys, time, tfrfs
+        tfrfs.set_retry_policy(tfrfs.RetryPolicy(patience=0))
+        writer = tfrfs.Writer(sys.argv[1], storage_options=json.loads(sys.argv[2]))
+        pool = concurrent.futures.ThreadPoolExecutor()
+        def finish():
+            try:
+                while True:
+                    pool.submit(time.sleep, 0.01).result(1)
+            except RuntimeError:  # The exit has begun.
+                writer.write_many([bytes(1 << 20)] * 12)
+                writer.close()
+        concurrent.futures.ThreadPoolExecutor().submit(finish)
+    """
+    result = run_python(code, place / "a", json.dumps(place.options).replace("127.0.0.1", "localhost"))
+    assert len(tfrfs.Reader(place / "a", **place.kw)) == 12, result.stderr
+
+
 def test_closing_in_an_exit_handler(s3):
     code = """
         import atexit, json, sys, tfrfs

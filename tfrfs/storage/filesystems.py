@@ -61,7 +61,8 @@ class Handle:
 
     def run(self, coroutine: Callable[..., Awaitable[R]], *args: Any, **kwargs: Any) -> R:
         """Wait for a coroutine on an asynchronous filesystem's loop."""
-        if not threading.main_thread().is_alive():
+        # The main thread counts as alive while the exit waits for pools, and only this flag tells of that.
+        if getattr(threading, "_SHUTTING_DOWN", False) or not threading.main_thread().is_alive():
             _revive(self.fs.loop)
         result: R = sync(self.fs.loop, coroutine, *args, **kwargs)
         return result
@@ -104,7 +105,7 @@ def as_os_error(error: Exception, url: str, has_answered: bool) -> OSError:
 
 @functools.cache
 def _revive(loop: asyncio.AbstractEventLoop) -> None:
-    """In an exit handler, Python has shut down the pool in which the loop looks up host names and reads bodies."""
+    """At exit, Python has shut down the pool in which the loop looks up host names and reads bodies."""
     loop.set_default_executor(Workers(1))
 
 
