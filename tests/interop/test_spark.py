@@ -82,14 +82,15 @@ def configured(spark, settings):
 def test_three_rows_are_read_back_by_spark_and_tensorflow(spark, backend, request, tmp_path_factory):
     place = request.getfixturevalue(backend)
     url, options = place.root.replace("s3://", "s3a://"), {"storageOptions": json.dumps(place.options)}
-    place.put("stale.tfrecord", reference.framed([b"old"]))
+    place.put("part-00007-earlier.tfrecord", reference.framed([b"old"]))
     save(spark.createDataFrame(ROWS, "i int, f float, s string"), url, recordType="Example", codec=GZIP, **options)
 
     df = load(spark, url, recordType="Example", **options)
     assert df.dtypes == [("f", "float"), ("i", "bigint"), ("s", "string")]
     assert rows(df.select("i", "f", "s")) == ROWS
     names = [name for name in place.names() if name.startswith("part-")]
-    assert place.names() == [*(f".tfrfs/{name}.idx" for name in names), "_SUCCESS", *names]
+    manifest = next(name for name in place.names() if name.startswith(".tfrfs/sets/"))
+    assert place.names() == [*(f".tfrfs/{name}.idx" for name in names), manifest, "_SUCCESS", *names]
     assert not place.pending_uploads()
     assert tfrfs.verify(place.root, **place.kw) == []
     copies = tmp_path_factory.mktemp("copies")  # TensorFlow has no S3 client of its own.
@@ -208,7 +209,7 @@ def test_task_that_fails_once_adds_no_duplicates(spark, out, tmp_path):
         yield from batches
         if TaskContext.get().attemptNumber() == 0:
             for _ in range(600):  # Fail only once this attempt has left whole parts behind.
-                if staged := glob.glob(f"{out}/.tfrfs/job-*/*"):
+                if staged := glob.glob(f"{out}/.tfrfs/*.idx.*.tmp"):
                     break
                 time.sleep(0.1)
             with open(witness, "w") as file:
@@ -220,7 +221,7 @@ def test_task_that_fails_once_adds_no_duplicates(spark, out, tmp_path):
         assert int(file.read())
     assert tfrfs.arrow.read_table(out)["id"].to_pylist() == [[number] for number in range(200_000)]
     assert len(parts(out)) == 10
-    assert len(tree(out)) == 22
+    assert len(tree(out)) == 24  # Parts and indexes, _SUCCESS, the manifest and two folders.
 
 
 def test_failed_overwrite_of_its_own_input_leaves_the_old_data(spark, out):
@@ -282,7 +283,7 @@ def test_large_gzip_shard_is_split_and_small_files_are_grouped(spark, tmp_path):
     assert df.rdd.getNumPartitions() == 2
     assert [row.byteArray for row in df.collect()] == records
     reference.write(path, records[1:])
-    with pytest.raises(Exception, match="changed after Spark planned"):
+    with pytest.raises(Exception, match="changed after the read was planned"):
         df.count()
 
     for number in range(20):

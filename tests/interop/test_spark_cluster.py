@@ -41,4 +41,4 @@ def test_local_cluster(tmp_path):
     command = [sys.executable, "-c", JOB, tmp_path / "shared", tmp_path / "disk/out"]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
-    assert len(list(home.glob("work/*/*/out/.tfrfs/job-*/[0-9a-f]*"))) >= 4
+    assert len(list(home.glob("work/*/*/out/.tfrfs/_part-*.tmp"))) >= 4

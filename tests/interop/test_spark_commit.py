@@ -100,11 +100,11 @@ def test_failure_while_moving_restores_the_folder(place, monkeypatch):
 
 
 def test_half_replaced_folder_does_not_pass_for_a_dataset(local, monkeypatch):
-    reference.write(local / "part-0", [tfrfs.encode({"id": 9})])
+    reference.write(local / "part-00000", [tfrfs.encode({"id": 9})])
     job = job_for(local)
     report = staged(job, [1])
     with monkeypatch.context() as patch, pytest.raises(tfrfs.PartialWriteError, match="tfrfs repair"), job:
-        fail_call(patch, job._job.folder.store, "remove", lambda location, *_: location.name == "part-0")
+        fail_call(patch, job._job.folder.store, "remove", lambda location, *_: location.name == "part-00000")
         job.publish([report])
     assert "_SUCCESS" not in local.names()
     for attempt in (lambda: ids(local), lambda: dataset(local.root)):
@@ -124,7 +124,13 @@ def test_overwrite_overtaken_by_another_fails(local):
 
 
 def test_overwrite_deletes_only_earlier_parts(place):
-    kept = {"out-2/part-0": b"x", "out/.git/HEAD": b"x", "out/train.py": b"x = 1", "out/_temporary/0/part-0": b"x"}
+    kept = {
+        "out/part-1-intro.md": b"# One",
+        "out-2/part-00000": b"x",
+        "out/.git/HEAD": b"x",
+        "out/train.py": b"x = 1",
+        "out/_temporary/0/part-00000": b"x",
+    }
     for name, content in (kept | {"out/part-r-00000": b"x", "out/day=1/part-00000.parquet": b"x"}).items():
         place.put(name, content)
     write(type(place)(place / "out/", place.options), [1])
@@ -147,10 +153,10 @@ def test_overwrite_does_not_follow_links(local, tmp_path_factory):
     os.symlink(outside, local / "key=k1")
     with pytest.raises(ValueError, match="symbolic link"):
         write(local, [1], partitionBy="key")
-    (outside / "part-0").touch()
+    (outside / "part-00000").touch()
     with pytest.raises(ValueError, match="symbolic link"):
         write(local, [1])
-    assert os.listdir(outside) == ["part-0"]
+    assert os.listdir(outside) == ["part-00000"]
 
 
 def test_destinations_that_are_refused(local, s3):

@@ -6,7 +6,7 @@ import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tfrfs.errors import BadIndexError
+from tfrfs.errors import BadIndexError, ConflictError
 from tfrfs.format.frames import Block
 from tfrfs.format.index import Summary
 from tfrfs.parallel import ordered_map
@@ -87,8 +87,11 @@ def _read(fragments: list[Fragment]) -> Generator[Block, None, None]:
 
     threads = min(SHARDS_AHEAD, _threads(fragments))
     with contextlib.closing(ordered_map(start, fragments, threads, threads)) as started:
-        for blocks in started:
-            yield from blocks
+        try:
+            for blocks in started:
+                yield from blocks
+        except ConflictError as error:
+            raise ConflictError(error.url, "the file changed after the read was planned: load it again") from error
 
 
 def _cut(file: Fragment, share: int) -> list[Fragment]:

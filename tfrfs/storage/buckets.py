@@ -232,7 +232,7 @@ class BucketStage(ObjectStage):
         if self.expect == "anything":
             try:
                 current = "absent" if is_staged(self.location) else self._current()  # A staged file's name is new.
-            except (ConnectionError, PreconditionFailed):
+            except (ConnectionError, PreconditionFailed, IsADirectoryError):
                 raise
             except OSError:  # It cannot be read with these credentials, or this encryption key.
                 return send("anything")

@@ -25,7 +25,8 @@ from tfrfs.write.commit import Change, Commit
 from tfrfs.write.output import Output
 from tfrfs.write.recovery import SideFolder, clear_way
 
-_PART = re.compile(r"([^/]+=[^/]*/)*part-([mr]-|unfinished-)?[0-9a-f][^/]*")
+# As Hadoop and Spark name them, so that someone's "part-1-intro.md" is none.
+_PART = re.compile(r"([^/]+=[^/]*/)*part-(([mr]-)?[0-9]{5,}([-._][^/]*)?|unfinished-[0-9a-f]+)")
 _SUFFIXES = {None: "", "gzip": ".gz", "zlib": ".deflate"}  # Hadoop's readers go by these.
 _MOST_OPEN = 16
 
