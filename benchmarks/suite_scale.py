@@ -77,7 +77,7 @@ def run(bench):
         for job, (short, _, _), (long, memory, records) in zip(jobs, tenth, whole, strict=True):
             label = f"{name}: {job.__name__.replace('_', ' ')}"
             bench.figure(f"{label}, time", long, f"s, {long / short:.1f} times that of a tenth of it")
-            index = 0 if job is streaming else (8 if file.endswith(".gz") else 13) * records / MIB
+            index = 0 if job is streaming else 8 * records / MIB
             bench.figure(
                 f"{label}, memory", memory, f"MiB, of which the index may take {index:.0f}", at_most=128 + round(index)
             )

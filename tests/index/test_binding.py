@@ -69,7 +69,9 @@ def test_the_fingerprint_changes_with_any_record(tmp_path, suffix, index):
     assert len({fingerprint(records) for records in [RECORDS, swapped, *variants, RECORDS]}) == 2 + len(variants)
 
 
-def test_an_edit_that_copies_unread_gives_the_index_that_a_scan_gives(tmp_path):
+@pytest.mark.parametrize("step", [64, 1 << 20])
+def test_an_edit_that_copies_unread_gives_the_index_that_a_scan_gives(tmp_path, monkeypatch, step):
+    monkeypatch.setattr("tfrfs.format.index._STEP", step)
     path = write(write(tmp_path / "a", RECORDS[:600]), RECORDS[600:], "a")
     tfrfs.remove(path, [3, 700])
     tfrfs.concat([path, path], path)

@@ -273,7 +273,7 @@ class IndexBuilder:
         self.records = 0
         self.raw_size = 0
         self._lengths: list[NDArray[Any]] = [np.zeros(0, np.uint8)]
-        self._record_crcs: array[int] | None = None if layout.has_own_chunks else array("I")
+        self._record_crcs: list[Buffer] | None = None if layout.has_own_chunks else [bytearray()]
         self._starts, self._raw_starts, self._crcs = array("q"), array("q"), array("I")
         self._bits, self._window_sizes, self._windows = array("B"), array("I"), bytearray()
         self._end = self._raw_end = 0
@@ -319,11 +319,12 @@ class IndexBuilder:
         flags = _RECORD_CRCS * (self._record_crcs is not None) | _SEALED * sealed
         summary = Summary(self.codec, self.layout, lengths.itemsize, 0, *counts, fingerprint, flags)
         chunks = self._starts, self._raw_starts, self._crcs, self._bits, self._window_sizes, self._windows
-        arrays = zip((lengths, self._record_crcs or (), *chunks), summary.columns, strict=True)
-        body = [np.asarray(values, kind).view(np.uint8).data for values, (kind, _) in arrays]
+        arrays = zip((lengths, (), *chunks), summary.columns, strict=True)
+        body: list[Buffer] = [np.asarray(values, kind).view(np.uint8).data for values, (kind, _) in arrays]
+        body[1:2] = self._record_crcs or ()
         crcs = list(itertools.accumulate(body, lambda crc, column: crc32c(column, crc), initial=0))
         # Restart points say nothing of the content, which must have one checksum with them and without.
-        content_crc = crcs[-1 if self.layout.has_own_chunks else 2]
+        content_crc = crcs[-1 if self.layout.has_own_chunks else -1 - len(chunks)]
         pieces: list[Buffer] = [summary._replace(body_crc=crcs[-1], content_crc=content_crc).encode(), *body]
         return [b"".join(pieces)] if self.records < _STEP else [*filter(len, pieces)]
 
@@ -334,7 +335,12 @@ class IndexBuilder:
         if crcs is None:
             self._record_crcs = None
         elif self._record_crcs is not None:
-            self._record_crcs.frombytes(crcs.astype(np.uint32, copy=False).tobytes())
+            encoded, last = crcs.astype("<u4", copy=False).view(np.uint8).data, self._record_crcs[-1]
+            if len(crcs) == _STEP:  # An edit of a large shard shares these with the old index.
+                self._record_crcs += encoded, bytearray()
+            else:
+                assert isinstance(last, bytearray)
+                last += encoded
 
 
 def seal(window: bytes, chunk: Buffer) -> bytes:
