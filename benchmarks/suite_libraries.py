@@ -24,8 +24,10 @@ def run(bench):
 
     ours = each(lambda chunk: deflating.compress_member(chunk, DEFAULT_LEVEL), chunks)
     members = ours()
-    # zlib-ng's level 1, and every level of ISA-L, give larger files.
-    others = {"zlib-ng, level 2": each(lambda chunk: zlib_ng.compress(chunk, 2, 31), chunks)}
+    others = {  # Each at the lowest level that gives about the same size.
+        "zlib-ng, level 2": each(lambda chunk: zlib_ng.compress(chunk, 2, 31), chunks),
+        "ISA-L, level 3": each(lambda chunk: isal_zlib.compress(chunk, 3, 31), chunks),
+    }
     bench.race("libdeflate: compress a member", ours, others, **size)
     for name, library, level in (("zlib-ng", zlib_ng, 1), ("zlib-ng", zlib_ng, 2), ("ISA-L", isal_zlib, 3)):
         share = sum(len(library.compress(chunk, level, 31)) for chunk in chunks) / sum(map(len, members))
