@@ -1,7 +1,7 @@
 """The only module that knows the deflate libraries. `make bench ARGS=libraries` shows why there are three.
 
-libdeflate is the fastest on one whole member. ISA-L is the fastest on part of one, and takes many without the GIL. Only
-zlib-ng can copy its state, start from a saved window and flush in the middle of a stream.
+libdeflate has every level, and inflates a whole member fastest. ISA-L inflates part of one fastest, and many without
+the GIL. Only zlib-ng can copy its state, start from a saved window and flush in the middle of a stream.
 """
 
 from typing import Any

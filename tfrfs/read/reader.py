@@ -84,9 +84,8 @@ class Reader(Sequence[bytes]):
             return []
         wanted, places = np.unique(numbers * self._positions.step + self._positions.start, return_inverse=True)
         shards, jobs = self._shards, self._plan(wanted)
-        is_heavy = any(seeker.is_parallel or seeker.index.summary.codec for seeker, _ in jobs)
-        local_threads = usable_cores() if is_heavy and len(wanted) >= 4 * len(jobs) else 1
-        threads = shards.concurrency if shards.is_remote else local_threads
+        inflating = any(seeker.index.summary.codec for seeker, _ in jobs) and len(wanted) >= 4 * len(jobs)
+        threads = shards.concurrency if shards.is_remote else usable_cores() if inflating else 1
         records = list(itertools.chain.from_iterable(ordered_map(lambda job: job[0].take(job[1]), jobs, threads)))
         return [records[place] for place in places.tolist()]
 

@@ -49,9 +49,7 @@ class Seeker:
         self._is_local_plain = not (self.remote or codec)
         self._largest_in_one_read = min(self._largest_frame, _HUGE) if self._is_local_plain else self._largest_frame
         self._access = ACCESS[self.layout](source, index, self._max_record_size)
-        self.weight = index.nbytes + self._access.held
-        are_huge = self._is_local_plain and index.summary.raw_size > _HUGE * index.summary.records
-        self.is_parallel = self._access.is_parallel or are_huge  # The kernel copies those without the GIL.
+        self.weight, self.is_parallel = index.nbytes + self._access.held, self._access.is_parallel
         self._offsets = index.offsets.data
         self._crcs = None if index.record_crcs is None else index.record_crcs.view(np.uint8).data.cast("I")
         self._read = (lambda *span: bytes(self._access.read(*span))) if codec else source.read
