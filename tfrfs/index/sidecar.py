@@ -33,12 +33,12 @@ class Sidecar(NamedTuple):
     @classmethod
     def default(cls, shard: Location) -> "Sidecar":
         """A symbolic link shares its target's index, unless it has one of its own, as in a download cache."""
-        own, target = shard.beside(SIDE_FOLDER, f"{shard.name}.idx"), shard.store.link_target(shard)
+        own, target = index_beside(shard), shard.store.link_target(shard)
         return cls(shard, own if target is shard or own.find() else cls.default(target).location)
 
     @property
     def is_default(self) -> bool:
-        default = self.shard.beside(SIDE_FOLDER, f"{self.shard.name}.idx")
+        default = index_beside(self.shard)
         if self.location == default or not self.location.path:
             return self.location == default
         return self.location.same_as(Sidecar.default(self.shard).location)
@@ -171,6 +171,10 @@ def sidecars_for(
             advice = "open their common folder"
             raise ValueError(f"{place.url} cannot hold an index for each shard named {name!r}: {advice}")
     return [Sidecar(shard, place.below(f"{name}.idx")) for shard, name in named]
+
+
+def index_beside(shard: Location) -> Location:
+    return shard.beside(SIDE_FOLDER, f"{shard.name}.idx")
 
 
 def fingerprint_of(source: Source) -> Fingerprint:

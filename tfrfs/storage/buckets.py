@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from fsspec.utils import glob_translate
 
 from tfrfs.parallel import lazy_property, ordered_map
-from tfrfs.storage.base import SIDE_FOLDER, Expect, FileInfo, Location, Traits, after_publishing
+from tfrfs.storage import side_folder
+from tfrfs.storage.base import Expect, FileInfo, Location, Traits, after_publishing
 from tfrfs.storage.objects import WRITE_IDS, AsyncStore, ObjectStage, PreconditionFailed
 from tfrfs.storage.ranges import check_range, stated_size
 
@@ -253,7 +254,7 @@ class BucketStage(ObjectStage):
 
 
 def is_side_file(location: Location) -> bool:
-    return f"/{SIDE_FOLDER}/" in location.path
+    return side_folder.holds(location.path)
 
 
 def is_staged(location: Location) -> bool:

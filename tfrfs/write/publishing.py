@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Sequence
 from tfrfs.errors import ConflictError
 from tfrfs.format.chunks import Packing
 from tfrfs.format.frames import Block, Buffer
-from tfrfs.index.sidecar import Sidecar
-from tfrfs.storage.base import SIDE_FOLDER, Expect, FileInfo, Location, Stage, Traits, after_publishing
+from tfrfs.index.sidecar import Sidecar, index_beside
+from tfrfs.storage.base import Expect, FileInfo, Location, Stage, Traits, after_publishing
 from tfrfs.write.output import output_to
 
 _INDEX_TRIES = 6
@@ -90,7 +90,7 @@ def _companions(shard: Location, expect: Expect, sidecar: Sidecar | None) -> lis
     """The files that describe the old content, and would be wrong about the new. None if one may be there unseen."""
     places: list[Location] = []
     if shard.store.has_sidecar(shard):
-        places += {file.beside(SIDE_FOLDER, f"{file.name}.idx") for file in {shard, shard.store.link_target(shard)}}
+        places += {index_beside(file) for file in {shard, shard.store.link_target(shard)}}
         if not shard.store.is_remote or isinstance(expect, FileInfo):
             places.append(shard.beside(f".{shard.name}.crc"))
     if sidecar and sidecar.location.path and sidecar.location not in places:
