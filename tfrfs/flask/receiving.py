@@ -1,7 +1,6 @@
 """From a Flask request to streams and records."""
 
 import contextlib
-import errno
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,59 +9,48 @@ from werkzeug.exceptions import BadRequest, Conflict, default_exceptions
 from werkzeug.wrappers import Request
 from werkzeug.wsgi import LimitedStream, get_input_stream
 
-from tfrfs.storage.resolve import Target
-from tfrfs.uploads import (
-    LARGEST_UPLOADED_RECORD,
-    Body,
-    FileStream,
-    Limits,
-    uploaded_files,
-    uploaded_records,
-    write_file,
-)
+from tfrfs.index.sidecar import IndexOption
+from tfrfs.storage.resolve import StorageOptions, Target
+from tfrfs.uploads import LARGEST_UPLOADED_RECORD, Body, FileStream, Limits, uploaded_files, uploaded_records
+from tfrfs.uploads.ingesting import EXISTS, store_files, writer_options
 from tfrfs.write.sink import Sink
-from tfrfs.write.writer import Writer
 
 _TAKEN = "tfrfs.body_taken"
 _FORM_TYPES = ("multipart/form-data", "application/x-www-form-urlencoded")
 
 
 class _DestinationExists(Conflict, FileExistsError):
-    """A 409 to Flask, and the usual error to a caller who catches it. The client is not told the location."""
+    """A 409 to Flask, and the usual error to a caller who catches it."""
 
-    description = "an upload is stored under this name already"
+    description = EXISTS
 
 
 def ingest(
-    request: Request, dst: Target | Sink, mode: str = "x", *, filename: str | None = None, **options: Any
+    request: Request,
+    dst: Target | Sink,
+    mode: str = "x",
+    *,
+    filename: str | None = None,
+    compression: str | None = "infer",
+    level: int | None = None,
+    chunk_size: int | None = None,
+    single_member: bool = False,
+    index: IndexOption = True,
+    max_record_size: int | None = None,
+    storage_options: StorageOptions = None,
+    filesystem: Any = None,
 ) -> int:
     """Store each uploaded file as an Example with `filename`, `content_type` and `data`. Return how many there were.
 
     A file over 16 MiB is stored as parts, which `stored_files` joins. The form's fields are in `request.form`
     afterwards. `filename` names any file that the client did not name, such as a raw body.
 
-    `dst`, `mode` and `options` are as for `tfrfs.Writer`, but an existing `dst` is refused by default, with a
+    The other arguments are as for `tfrfs.Writer`, but an existing `dst` is refused by default, with a
     `FileExistsError` that Flask answers with 409. Nothing is published unless the whole upload arrives. `dst` may be
     an open writer, which is left open; a failure aborts it, so that its `close` raises.
     """
-    if isinstance(dst, Sink):
-        try:
-            if options or mode != "x":
-                raise TypeError("dst is an open writer, so give the mode and options to that")
-            return _store(files(request), dst, filename)
-        except BaseException as error:
-            dst.__exit__(type(error), error, error.__traceback__)
-            raise
-    uploads = files(request)  # What the headers alone condemn costs the store no request.
-    try:
-        with Writer(dst, mode, **options) as writer:
-            return _store(uploads, writer, filename)
-    except FileExistsError as error:
-        if mode != "x":
-            raise
-        refusal = _DestinationExists()
-        refusal.errno, refusal.strerror, refusal.filename = errno.EEXIST, error.strerror, error.filename
-        raise refusal from error
+    options = writer_options(locals(), ingest)
+    return store_files(lambda: files(request), dst, filename, options, _DestinationExists)
 
 
 def files(request: Request) -> Iterator[FileStream]:
@@ -97,7 +85,7 @@ def body(request: Request) -> Body:
     environ[_TAKEN] = True
     limits = Limits(request.max_content_length, request.max_form_memory_size, request.max_form_parts)
     # Not request.stream, which refuses a body of exactly the limit.
-    stream = Body(get_input_stream(environ), length, limits, lambda status, why: default_exceptions[status](why))
+    stream = Body(get_input_stream(environ), length, limits, refusal)
     # With these set, a later request.form takes no bytes from under the stream.
     request.form, request.files = ImmutableMultiDict(), ImmutableMultiDict()
     return stream
@@ -114,13 +102,8 @@ def records(
     return uploaded_records(body(request), max_record_size=max_record_size, max_inflated_size=max_inflated_size)
 
 
-def _store(uploads: Iterator[FileStream], writer: Sink, filename: str | None) -> int:
-    count = 0
-    for file in uploads:
-        file.filename = file.filename or filename or ""
-        write_file(writer, file)
-        count += 1
-    return count
+def refusal(status: int, reason: str) -> Exception:
+    return default_exceptions[status](reason)
 
 
 def _earlier_reader(request: Request) -> str | None:

@@ -1,34 +1,24 @@
 """From shards, records and stored files to streamed responses."""
 
-import contextlib
-import itertools
-import re
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from typing import Any
-from urllib.parse import quote
 
-from flask import Response
-from werkzeug.exceptions import NotFound
+from flask import Response, has_request_context, request
 
-from tfrfs.format.chunks import codec_named_by
-from tfrfs.storage.base import FileInfo, Location
+from tfrfs.flask.receiving import refusal
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
-from tfrfs.uploads import PART_SIZE, FileStream, shard_pieces
-
-_BINARY = "application/octet-stream"
+from tfrfs.uploads.downloads import Download, Sendable, records_download, shard_download, stored_download
+from tfrfs.uploads.replies import reply_with
 
 
 def send_shard(
     src: Name, *, download_name: str | None = None, storage_options: StorageOptions = None, filesystem: Any = None
 ) -> Response:
-    """Send one shard's bytes as they are stored, or a 404 if there is none. `src` is a literal name, never a glob."""
-    location = Resolver(storage_options, filesystem).locate(src)
-    if (info := location.find()) is None:
-        raise NotFound("there is no such shard")
-    response = _download(_stored_bytes(location, info), download_name or location.name, _BINARY)
-    if info.size is not None:
-        response.content_length = info.size
-    return response
+    """Send one shard's bytes as they are stored, or a 404 if there is none. `src` is a literal name, never a glob.
+
+    It honours the request's `Range`, `If-Range`, `If-Match` and `If-None-Match`.
+    """
+    return _send(shard_download(src, download_name, Resolver(storage_options, filesystem), refusal))
 
 
 def send_records(records: Iterable[Any], *, download_name: str = "", compression: str | None = "infer") -> Response:
@@ -36,30 +26,21 @@ def send_records(records: Iterable[Any], *, download_name: str = "", compression
 
     `compression` is as for `tfrfs.Writer`, and is inferred from `download_name`.
     """
-    codec = codec_named_by(download_name) if compression and compression.lower() == "infer" else compression
-    return _download(shard_pieces(records, codec), download_name, _BINARY)
+    return _send(records_download(records, download_name, compression))
 
 
-def send_stored(file: FileStream) -> Response:
-    """Send a file from `stored_files` as a download, under the name and type that it was uploaded with."""
-    fits_header = re.fullmatch(r"[\w.+-]+/[\w.+-]+(;[ -~]*)?", file.content_type, re.ASCII)
-    pieces = (piece for piece in iter(lambda: file.read(PART_SIZE), b""))
-    return _download(pieces, file.filename, file.content_type if fits_header else _BINARY)
+def send_stored(
+    file: Sendable, filename: str | None = None, *, storage_options: StorageOptions = None, filesystem: Any = None
+) -> Response:
+    """Send a stored file under the name and type that it was uploaded with, honouring ranges as `send_shard` does.
+
+    `file` comes from `stored_files` or the `tfrfs://` filesystem. With a `filename`, it is a source or a `Reader` in
+    which to look that name up, and a name or source that is not there is a 404.
+    """
+    return _send(stored_download(file, filename, storage_options, filesystem, refusal))
 
 
-def _stored_bytes(location: Location, info: FileInfo) -> Generator[bytes, None, None]:
-    with contextlib.closing(location.open(info)) as source:
-        yield from map(bytes, source.pieces())
-
-
-def _download(pieces: Generator[bytes, None, None], name: str, content_type: str) -> Response:
-    # The first piece is made now, while a failure can still change the status.
-    response = Response(itertools.chain([next(pieces, b"")], pieces), content_type=content_type)
-    response.call_on_close(pieces.close)
-    # Whatever a client uploaded must not run as a page of this site.
-    response.headers["X-Content-Type-Options"] = "nosniff"
-    response.headers["Content-Disposition"] = "attachment"
-    if name:
-        plain = re.sub(r"[^\w .-]", "_", name, flags=re.ASCII)
-        response.headers["Content-Disposition"] += f"; filename=\"{plain}\"; filename*=UTF-8''{quote(name, safe='')}"
-    return response
+def _send(download: Download) -> Response:
+    method, header = (request.method, request.headers.get) if has_request_context() else ("GET", lambda name: None)
+    reply = reply_with(download, method, header)
+    return Response(reply.body, reply.status, reply.headers)

@@ -3,8 +3,9 @@
 from tfrfs.uploads.body import Body, Limits, UploadError
 from tfrfs.uploads.forms import uploaded_files
 from tfrfs.uploads.records import LARGEST_UPLOADED_RECORD, uploaded_records
+from tfrfs.uploads.retrieving import stored_files
 from tfrfs.uploads.sending import shard_pieces
-from tfrfs.uploads.stored import LARGEST_WHOLE_FILE, PART_SIZE, stored_files, write_file
+from tfrfs.uploads.stored import LARGEST_WHOLE_FILE, PART_SIZE, write_file
 from tfrfs.uploads.streams import FileStream
 
 __all__ = [

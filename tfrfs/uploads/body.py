@@ -27,6 +27,10 @@ class UploadError(Exception):
         return self.reason
 
 
+class Misuse(RuntimeError):
+    """The app, and not the client, is why a body cannot be read."""
+
+
 @dataclass(frozen=True)
 class Limits:
     """The most bytes in a body and in one form field, and the most parts in a form. None means no limit."""
@@ -63,6 +67,8 @@ def _checked_pieces(stream: Readable, length: int | None, limits: Limits, refusa
     while True:
         try:
             piece = read()
+        except Misuse:
+            raise
         except Exception as error:  # Every server has classes of its own for a lost client and for bad chunks.
             reason = f"the upload was cut short or badly chunked after {received:,} bytes ({type(error).__name__})"
             raise refusal(400, reason) from error

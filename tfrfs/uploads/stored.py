@@ -11,10 +11,6 @@ from fastcrc.crc32 import iscsi as crc32c
 from tfrfs.errors import ExampleError
 from tfrfs.format.example import Features, decode, encode
 from tfrfs.format.frames import Block
-from tfrfs.read.listing import Sources
-from tfrfs.read.reader import Reader
-from tfrfs.read.stream import read_blocks
-from tfrfs.storage.resolve import StorageOptions
 from tfrfs.uploads.streams import FileStream
 from tfrfs.write.sink import Sink
 
@@ -30,7 +26,7 @@ def write_file(writer: Sink, file: FileStream) -> None:
 
     A failure aborts the writer, which may hold some of the parts, and makes its `close` raise.
     """
-    names = {"filename": file.filename, "content_type": file.content_type}
+    names = {"filename": name_bytes(file.filename), "content_type": file.content_type}
     try:
         held: deque[bytes] = deque()
         while len(held) < LARGEST_WHOLE_FILE // PART_SIZE and (piece := file.read(PART_SIZE)):
@@ -51,23 +47,49 @@ def write_file(writer: Sink, file: FileStream) -> None:
         raise
 
 
-def stored_files(
-    src: Sources | Reader, *, storage_options: StorageOptions = None, filesystem: Any = None
-) -> Iterator[FileStream]:
-    """Each file that `ingest` or `tfrfs pack` stored in `src`, as a stream. Taking one closes the one before.
-
-    `src` is anything that `tfrfs.read` takes, or a `Reader` or a slice of one. A part that is missing, out of order or
-    from another file raises `ExampleError`.
-    """
-    if isinstance(src, Reader):
-        return _files_in(_records_in(src.blocks()))
-    return _files_in(_records_in(read_blocks(src, storage_options=storage_options, filesystem=filesystem)))
+def name_bytes(filename: str) -> bytes:
+    """`pack` stores a name as the disk has it. Bytes that are not UTF-8 are surrogates in text, as in `os.listdir`."""
+    return filename.encode(errors="surrogateescape")
 
 
-class _Record(NamedTuple):
+def name_text(stored: bytes) -> str:
+    return stored.decode(errors="surrogateescape")
+
+
+class StoredRecord(NamedTuple):
+    """A whole file or one part. A feature that is missing or of the wrong kind raises `ExampleError`."""
+
     features: Features
     url: str
     number: int
+
+    @classmethod
+    def parse(cls, record: bytes, url: str, number: int) -> "StoredRecord":
+        try:
+            return cls(decode(record), url, number)
+        except ExampleError as error:
+            raise ExampleError(error.reason, url, number) from None
+
+    @property
+    def filename(self) -> str:
+        return name_text(self.only("filename", bytes))
+
+    @property
+    def content_type(self) -> str:
+        return name_text(self.only("content_type", bytes)) if "content_type" in self.features else ""
+
+    @property
+    def part(self) -> int | None:
+        return self.only("part", int) if "part" in self.features else None
+
+    def part_of(self, filename: str, part: int, crc_before: int | None) -> tuple[bytes, int]:
+        """The data and running CRC, if this is that part. `crc_before` is that of the part before, where known."""
+        if self.part != part:
+            raise self.lacks(filename, part)
+        data, crc = self.only("part_data", bytes), self.only("crc32c", int)
+        if self.filename != filename or (crc_before is not None and crc32c(data, crc_before) != crc):
+            raise self.error(f"part {part} belongs to another file than {filename!r}")
+        return data, crc
 
     def only(self, name: str, kind: type) -> Any:
         """The single value, bytes or int, of a feature."""
@@ -77,47 +99,14 @@ class _Record(NamedTuple):
             raise self.error(f"not a stored file: expected one value of type {kind.__name__}", name)
         return found[0]
 
-    def text(self, name: str) -> str:
-        try:
-            return str(self.only(name, bytes), "utf-8")
-        except UnicodeDecodeError:
-            raise self.error("not a stored file: expected UTF-8 text", name) from None
+    def lacks(self, filename: str, part: int) -> ExampleError:
+        return self.error(f"part {part} of {filename!r} is missing or out of order")
 
     def error(self, reason: str, feature: str | None = None) -> ExampleError:
         return ExampleError(reason, self.url, self.number, feature)
 
 
-def _records_in(blocks: Iterable[Block]) -> Iterator[_Record]:
+def records_in(blocks: Iterable[Block]) -> Iterator[StoredRecord]:
     for block in blocks:
         for number, record in enumerate(block.records(), block.first):
-            try:
-                features = decode(record)
-            except ExampleError as error:
-                raise ExampleError(error.reason, block.url, number) from None
-            yield _Record(features, block.url, number)
-
-
-def _files_in(records: Iterator[_Record]) -> Iterator[FileStream]:
-    for record in records:
-        pieces = _parts_from(record, records) if "part" in record.features else iter([record.only("data", bytes)])
-        content_type = record.text("content_type") if "content_type" in record.features else ""
-        file = FileStream(pieces, record.text("filename"), content_type)
-        yield file
-        file.skip()
-
-
-def _parts_from(record: _Record, following: Iterator[_Record]) -> Iterator[bytes]:
-    filename, number, crc = record.text("filename"), 0, 0
-    while "part" in record.features and record.only("part", int) == number:
-        data = record.only("part_data", bytes)
-        crc = crc32c(data, crc)
-        if record.only("crc32c", int) != crc or record.text("filename") != filename:
-            raise record.error(f"part {number} belongs to another file than the {filename!r} before it")
-        yield data
-        if record.only("last_part", int):
-            return
-        number += 1
-        if (upcoming := next(following, None)) is None:
-            break
-        record = upcoming
-    raise record.error(f"part {number} of {filename!r} is missing or out of order")
+            yield StoredRecord.parse(record, block.url, number)

@@ -1,0 +1,64 @@
+"""What `ingest` does under any framework: all of a request's files go into one writer, or none does."""
+
+import errno
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tfrfs.storage.resolve import Target
+from tfrfs.uploads.stored import write_file
+from tfrfs.uploads.streams import FileStream
+from tfrfs.write.sink import Sink
+from tfrfs.write.writer import Writer
+
+EXISTS = "an upload is stored under this name already"  # The client is not told the location.
+
+_DEFAULTS = {"mode": "x"}
+
+
+def writer_options(arguments: dict[str, Any], ingest: Callable[..., Any]) -> dict[str, Any]:
+    """Those of an edge's `arguments` that are for the writer, and that the caller has changed from their defaults."""
+    own = inspect.signature(ingest).parameters
+    names = (own.keys() & inspect.signature(Writer).parameters.keys()) - {"dst"}
+    return {name: arguments[name] for name in names if arguments[name] != own[name].default}
+
+
+def store_files(
+    open_files: Callable[[], Iterator[FileStream]],
+    dst: Target | Sink,
+    filename: str | None,
+    options: dict[str, Any],
+    exists: Callable[[], FileExistsError],
+) -> int:
+    """Return how many files there were. `exists` makes the framework's 409, for a `dst` that is in the way."""
+    if isinstance(dst, Sink):
+        try:
+            if options:
+                raise TypeError(f"dst is an open writer, so give {', '.join(sorted(options))} to that")
+            return _store(open_files(), dst, filename)
+        except BaseException as error:
+            dst.__exit__(type(error), error, error.__traceback__)
+            raise
+    files = open_files()  # What the headers alone condemn costs the store no request.
+    try:
+        with _open_writer(dst, _DEFAULTS | options) as writer:
+            return _store(files, writer, filename)
+    except FileExistsError as error:
+        if "mode" in options:
+            raise
+        refusal = exists()
+        refusal.errno, refusal.strerror, refusal.filename = errno.EEXIST, error.strerror, error.filename
+        raise refusal from error
+
+
+def _open_writer(dst: Target, options: dict[str, Any]) -> Sink:
+    return Writer(dst, **options)
+
+
+def _store(files: Iterator[FileStream], writer: Sink, filename: str | None) -> int:
+    count = 0
+    for file in files:
+        file.filename = file.filename or filename or ""
+        write_file(writer, file)
+        count += 1
+    return count
