@@ -16,7 +16,6 @@ import tfrfs.arrow
 import tfrfs.torch
 from benchmarks.harness import peak_growth
 from tests import servers
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
 from tfrfs.parallel import usable_cores
 from tfrfs.training.order import DEFAULT_BUFFER_SIZE, Order
 
@@ -82,7 +81,7 @@ def through_loaders(bench, name, table):
     )
 
 
-def write_text(url, size, low, high, rng, chunk_size=DEFAULT_CHUNK_SIZE, **options):
+def write_text(url, size, low, high, rng, chunk_size=None, **options):
     """About `size` bytes of text-like records, in `SHARDS` shards."""
     words = [bytes(rng.integers(97, 123, length, np.uint8)) for length in rng.integers(2, 10, 5000)]
     text = b" ".join(words[number % len(words)] for number in rng.zipf(1.2, 1_000_000).tolist())
@@ -121,7 +120,7 @@ def buffered(count, size, rng):
 
 def mixing(bench, rng):
     """Distinct labels in a batch, as a part of what a perfect shuffle gives. Quick mode shrinks every size alike."""
-    size, chunk_size, low, high = map(bench.size, (DEFAULT_BUFFER_SIZE, DEFAULT_CHUNK_SIZE, 1000, 4000))
+    size, chunk_size, low, high = map(bench.size, (DEFAULT_BUFFER_SIZE, 24 << 10, 1000, 4000))
     reader, plain = (
         write_text(f"{bench.folder}/{name}", 16 * size, low, high, np.random.default_rng(1), chunk_size)
         for name in ("sorted-{shard:02d}.gz", "plain-{shard:02d}")

@@ -74,7 +74,7 @@ def test_reading_never_writes_and_a_pickle_carries_the_scan(tmp_path, monkeypatc
 
 def test_an_index_survives_a_copy_and_is_small(tmp_path):
     records = make_records(5000, 0, 70_000 // 100) + noise(1, 70_000)
-    write(tmp_path / "here/a.gz", records)
+    write(tmp_path / "here/a.gz", records, chunk_size=48 << 10)
     shutil.copytree(tmp_path / "here", tmp_path / "there", copy_function=shutil.copyfile)
     (info,) = tfrfs.info(tmp_path / "there")
     assert info.indexed

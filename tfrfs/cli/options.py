@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, DEFAULT_LEVEL
+from tfrfs.format.chunks import DEFAULT_LEVEL
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
 from tfrfs.storage import descriptors
 from tfrfs.storage.resolve import Resolver
@@ -137,12 +137,7 @@ def packing(command: F) -> F:
             help="The output's codec.  [default: infer from its name]",
         ),
         click.option("--level", type=click.IntRange(0, 9), help=f"Compression level.  [default: {DEFAULT_LEVEL}]"),
-        click.option(
-            "--chunk-size",
-            type=SIZE,
-            default=DEFAULT_CHUNK_SIZE,
-            help=f"Uncompressed bytes packed together.  [default: {DEFAULT_CHUNK_SIZE >> 10}K]",
-        ),
+        click.option("--chunk-size", type=SIZE, help="Uncompressed bytes packed together.  [default: fit the data]"),
         click.option("--single-member", is_flag=True, help="Write gzip as one member, for TensorFlow before 2.5."),
         reading,
     )(command)

@@ -1,17 +1,19 @@
 """Chunks: runs of frames that are compressed on their own, so that each can be read on its own."""
 
+import itertools
 import re
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from tfrfs.format import deflating, members
-from tfrfs.format.frames import Buffer
+from tfrfs.format.frames import BLOCK_SIZE, Block, Buffer
 from tfrfs.format.index import Layout
 
-DEFAULT_CHUNK_SIZE = 48 << 10
-DEFAULT_LEVEL = 1
+DEFAULT_LEVEL = 7  # libdeflate searches about as hard at 7 as zlib does at 6, which repetitive Examples need.
 # Deflate looks back only 32 KiB, so a larger chunk would cost memory and gain nothing.
 LARGEST_CHUNK_SIZE = 8 << 20
 FLUSH_MARK = b"\0\0\xff\xff"
@@ -25,6 +27,9 @@ _READ_ONLY_SUFFIXES = {"zst", "zstd", "bz2", "xz", "snappy", "sz", "lz4"}
 _PROBE = 256 << 10
 _SAMPLE = 4 << 10
 _WORTHWHILE = 0.98  # A chunk that stays above this share of its size is stored.
+_RESTART_SHARE = 0.12  # Of a fitted chunk's compressed size, the most that may go on starting afresh.
+_LEAST_PACKED = 6 << 10  # Below this compressed size, a read's fixed costs outweigh its inflating.
+_CHEAP_TO_INFLATE = 128 << 10
 
 
 class Chunk(NamedTuple):
@@ -39,11 +44,11 @@ class Packing:
     codec: str | None
     layout: Layout
     level: int = DEFAULT_LEVEL
-    chunk_size: int = DEFAULT_CHUNK_SIZE
+    chunk_size: int | None = None  # None fits each chunk to its data.
 
     @classmethod
     def choose(
-        cls, name: str, compression: str | None, level: int | None, chunk_size: float, single_member: bool
+        cls, name: str, compression: str | None, level: int | None, chunk_size: float | None, single_member: bool
     ) -> Self:
         """Check a writer's options, and settle the codec for a file called `name`."""
         codec = compression.lower() if isinstance(compression, str) else compression
@@ -53,12 +58,11 @@ class Packing:
             raise ValueError(f"compression must be 'infer', None, 'gzip' or 'zlib', not {compression!r}")
         if level is not None and level not in range(10):
             raise ValueError(f"level must be from 0 to 9, not {level!r}")
-        if not chunk_size > 0:
+        if chunk_size is not None and not chunk_size > 0:
             raise ValueError(f"chunk_size must be positive, not {chunk_size!r}")
         level = DEFAULT_LEVEL if level is None else int(level)
-        return cls(
-            codec or None, _layout_for(codec, single_member), level, max(1, int(min(chunk_size, LARGEST_CHUNK_SIZE)))
-        )
+        size = None if chunk_size is None else max(1, int(min(chunk_size, LARGEST_CHUNK_SIZE)))
+        return cls(codec or None, _layout_for(codec, single_member), level, size)
 
     def like(self, codec: str | None, layout: Layout, url: str, asked: str | None) -> "Packing":
         """The same settings, for an edit that keeps an existing shard's codec."""
@@ -71,6 +75,24 @@ class Packing:
     def can_copy(self, layout: Layout) -> bool:
         """Whether stored bytes of this layout can be taken over as they are."""
         return layout is self.layout and layout.is_copyable
+
+    @property
+    def run_size(self) -> int:
+        """A run of frames closes with the first one that brings it to this size."""
+        return self.chunk_size or BLOCK_SIZE
+
+    def cut(self, run: Block) -> list[Chunk]:
+        """The chunks of a run. They depend on nothing but its bytes, so threads give the same file every time."""
+        frames = run.data.data
+        count = 1 if self.chunk_size or len(run) == 1 else round(len(frames) / _fitting_size(frames))
+        if count <= 1:
+            return [Chunk(frames, len(run))]
+        firsts = np.unique(run.offsets.searchsorted(np.arange(count + 1) * len(frames) // count))
+        bounds = itertools.pairwise(run.offsets[firsts].tolist())
+        return [
+            Chunk(frames[start:stop], records)
+            for (start, stop), records in zip(bounds, np.diff(firsts).tolist(), strict=True)
+        ]
 
     def pack(self, chunks: Sequence[Chunk]) -> list[bytearray]:
         """Compress each chunk. The GIL is released meanwhile."""
@@ -114,6 +136,20 @@ class Envelope:
 
 def _layout_for(codec: str | None, single_member: bool) -> Layout:
     return Layout.MEMBERS if codec == "gzip" and not single_member else Layout.FLUSHED if codec else Layout.PLAIN
+
+
+def _fitting_size(frames: memoryview) -> float:
+    """The shortest chunk that keeps the file small, as a random read's time goes by a chunk's compressed size.
+
+    A chunk cannot refer to the one before, and so repeats its feature names and common values. That cost shows as the
+    difference between compressing two neighbouring samples apart and together.
+    """
+    if len(frames) < 2 * _LEAST_PACKED:
+        return len(frames)
+    half = min(deflating.WINDOW, len(frames) // 2)
+    first, second, both = map(deflating.estimate_size, (frames[:half], frames[half : 2 * half], frames[: 2 * half]))
+    restart, ratio = first + second - both, max(1, both - first) / half
+    return max(restart / _RESTART_SHARE / ratio, min(_LEAST_PACKED / ratio, _CHEAP_TO_INFLATE))
 
 
 def _will_not_shrink(frames: Buffer) -> bool:

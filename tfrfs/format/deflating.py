@@ -37,8 +37,8 @@ def compress_raw(data: Buffer) -> bytes:
 
 
 def estimate_size(data: Buffer) -> int:
-    """About what the data compresses to, ten times faster than a real attempt."""
-    return len(isal_zlib.compress(data, 1, -15))
+    """About what the data compresses to, at the fastest level. ISA-L is faster, but skips over long repeats."""
+    return len(deflate.deflate_compress(data, 1))
 
 
 def inflater(wrapper: str) -> Any:

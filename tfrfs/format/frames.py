@@ -76,6 +76,14 @@ class Block:
         data[:HEADER], data[-FOOTER:] = seams[0, 1:].view(np.uint8), footers[-1:].astype("<u4").view(np.uint8)
         return block
 
+    @classmethod
+    def join(cls, blocks: Sequence[Self]) -> Self:
+        """One block with the frames of all."""
+        if len(blocks) == 1:
+            return blocks[0]
+        sizes = np.concatenate([np.diff(block.offsets) for block in blocks])
+        return cls(np.concatenate([block.data for block in blocks]), offsets_of(sizes))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 

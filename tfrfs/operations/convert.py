@@ -5,7 +5,6 @@ from collections.abc import Generator
 from typing import Any
 
 from tfrfs.errors import CorruptError, NotTFRecordError
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
 from tfrfs.format.frames import Block
 from tfrfs.format.scan import OnCorrupt, Progress
 from tfrfs.index.sidecar import IndexOption
@@ -30,7 +29,7 @@ def convert(
     mode: str = "w",
     compression: str | None = "infer",
     level: int | None = None,
-    chunk_size: int = DEFAULT_CHUNK_SIZE,
+    chunk_size: int | None = None,
     single_member: bool = False,
     index: IndexOption = True,
     max_record_size: int | None = None,

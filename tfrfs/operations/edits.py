@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
 from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.operations.editor import Editor, Selection
@@ -18,7 +17,7 @@ def concat(
     mode: str = "w",
     compression: str | None = "infer",
     level: int | None = None,
-    chunk_size: int = DEFAULT_CHUNK_SIZE,
+    chunk_size: int | None = None,
     single_member: bool = False,
     index: IndexOption = True,
     max_record_size: int | None = None,
@@ -46,7 +45,7 @@ def split(
     mode: str = "w",
     compression: str | None = "infer",
     level: int | None = None,
-    chunk_size: int = DEFAULT_CHUNK_SIZE,
+    chunk_size: int | None = None,
     single_member: bool = False,
     index: IndexOption = True,
     max_record_size: int | None = None,
@@ -72,7 +71,7 @@ def remove(
     mode: str = "w",
     compression: str | None = "infer",
     level: int | None = None,
-    chunk_size: int = DEFAULT_CHUNK_SIZE,
+    chunk_size: int | None = None,
     single_member: bool = False,
     index: IndexOption = True,
     max_record_size: int | None = None,

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tfrfs.errors import CorruptError, LeftoverError, MissingShardError, TFRecordError
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
 from tfrfs.format.frames import LARGEST_RECORD
 from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import IndexOption, Sidecar
@@ -38,7 +37,7 @@ def repair(
     mode: str = "w",
     compression: str | None = "infer",
     level: int | None = None,
-    chunk_size: int = DEFAULT_CHUNK_SIZE,
+    chunk_size: int | None = None,
     single_member: bool = False,
     index: IndexOption = True,
     max_record_size: int | None = None,

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
 
 EXAMPLE, SEQUENCE_EXAMPLE, BYTE_ARRAY = "Example", "SequenceExample", "ByteArray"
 
@@ -114,7 +113,7 @@ class Options:
     overwrite_mode: str | None = None
     max_records: int | None = None
     level: int | None = None
-    chunk_size: int = DEFAULT_CHUNK_SIZE
+    chunk_size: int | None = None
     single_member: bool = False
 
     @classmethod

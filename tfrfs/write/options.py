@@ -16,7 +16,7 @@ class WriteOptions:
     mode: str
     compression: str | None
     level: int | None
-    chunk_size: int
+    chunk_size: int | None
     single_member: bool
     index: IndexOption
 

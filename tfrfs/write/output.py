@@ -108,13 +108,13 @@ class _Packed(NamedTuple):
 
 
 class _ChunkedOutput(Output):
-    """Cuts the frames into chunks, which threads compress."""
+    """Gathers the frames into runs, which threads cut into chunks and compress."""
 
     def __init__(self, stage: Stage, packing: Packing) -> None:
         super().__init__(stage, packing)
-        self._open_chunk: list[memoryview] = []
-        self._open_size = self._open_records = 0
-        self._batch: list[Chunk] = []
+        self._open_run: list[Block] = []
+        self._open_size = 0
+        self._batch: list[list[Block]] = []
         self._batch_size = 0
         self._threads = min(usable_cores(), _MOST_THREADS)
         self._packer: Pipeline[list[_Packed]] = Pipeline(self._threads)
@@ -124,30 +124,28 @@ class _ChunkedOutput(Output):
         super().abort()
 
     def _add_frames(self, block: Block) -> None:
-        data, offsets, start = block.data.data, block.offsets.data, 0
+        offsets, start = block.offsets.data, 0
         while start < len(block):
-            goal = offsets[start] + self.packing.chunk_size - self._open_size
+            goal = offsets[start] + self.packing.run_size - self._open_size
             stop = bisect_left(offsets, goal, start + 1, len(block))
             if offsets[stop] - offsets[stop - 1] >= _HUGE:  # It gets a chunk to itself, so that it is never copied.
                 if stop - start > 1:
                     stop, goal = stop - 1, 0
                 else:
                     self._make_room()
-                    self._emit(self._pack([Chunk(data[offsets[start] : offsets[stop]], 1)]))
+                    self._emit(self._pack([[block.cut(start, stop)]]))
                     start = stop
                     continue
-            self._open_chunk.append(data[offsets[start] : offsets[stop]])
+            self._open_run.append(block.cut(start, stop))
             self._open_size += offsets[stop] - offsets[start]
-            self._open_records += stop - start
             if offsets[stop] >= goal:
-                self._close_chunk()
+                self._close_run()
             start = stop
 
-    def _close_chunk(self) -> None:
-        pieces = self._open_chunk
-        self._batch.append(Chunk(pieces[0] if len(pieces) == 1 else b"".join(pieces), self._open_records))
+    def _close_run(self) -> None:
+        self._batch.append(self._open_run)
         self._batch_size += self._open_size
-        self._open_chunk, self._open_size, self._open_records = [], 0, 0
+        self._open_run, self._open_size = [], 0
         if self._batch_size >= _BATCH:
             keep = min(2 * self._threads, 32 * _BATCH // self._batch_size)  # Fewer, when records are huge.
             self._packer.push(self._pack, self._batch)
@@ -155,14 +153,13 @@ class _ChunkedOutput(Output):
             for packed in self._packer.drain(keep):
                 self._emit(packed)
 
-    def _pack(self, batch: list[Chunk]) -> list[_Packed]:
-        return [
-            _Packed(packed, len(chunk.frames)) for packed, chunk in zip(self.packing.pack(batch), batch, strict=True)
-        ]
+    def _pack(self, runs: list[list[Block]]) -> list[_Packed]:
+        chunks = [chunk for pieces in runs for chunk in self.packing.cut(Block.join(pieces))]
+        return [_Packed(data, len(chunk.frames)) for data, chunk in zip(self.packing.pack(chunks), chunks, strict=True)]
 
     def _pack_everything(self) -> None:
-        if self._open_chunk:
-            self._close_chunk()
+        if self._open_run:
+            self._close_run()
         last, self._batch, self._batch_size = self._pack(self._batch), [], 0
         for packed in [*self._packer.drain(), last]:
             self._emit(packed)

@@ -4,7 +4,6 @@ import math
 import operator
 from typing import Any
 
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
 from tfrfs.format.frames import Block, Offsets
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
 from tfrfs.write.commit import Commit
@@ -31,7 +30,7 @@ class ShardedWriter(Sink):
         max_bytes: int | None = None,
         compression: str | None = "infer",
         level: int | None = None,
-        chunk_size: int = DEFAULT_CHUNK_SIZE,
+        chunk_size: int | None = None,
         single_member: bool = False,
         index: bool | Name = True,
         storage_options: StorageOptions = None,

@@ -4,7 +4,6 @@ import contextlib
 from typing import Any
 
 from tfrfs.errors import BadIndexError, ConflictError, CorruptError, NotTFRecordError
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.read.commit_records import CommitRecords
 from tfrfs.read.listing import Entry
@@ -23,9 +22,9 @@ class Writer(Sink):
 
     `mode` is "w" (replace), "x" (refuse an existing file) or "a" (append, keeping the file's codec). `compression` is
     "infer" (from the name), None, "gzip" or "zlib", and `level` runs from 0 to 9. `chunk_size` is how many uncompressed
-    bytes are packed together: a random read inflates up to that many. `single_member` writes gzip as one member, for
-    TensorFlow before 2.5. `index` is True (the sidecar), False, a URL or folder, or a file object. `max_record_size`
-    bounds the records read from a file that is appended to.
+    bytes are packed together, and so what a random read inflates; by default it is fitted to the data. `single_member`
+    writes gzip as one member, for TensorFlow before 2.5. `index` is True (the sidecar), False, a URL or folder, or a
+    file object. `max_record_size` bounds the records read from a file that is appended to.
     """
 
     def __init__(
@@ -35,7 +34,7 @@ class Writer(Sink):
         *,
         compression: str | None = "infer",
         level: int | None = None,
-        chunk_size: int = DEFAULT_CHUNK_SIZE,
+        chunk_size: int | None = None,
         single_member: bool = False,
         index: IndexOption = True,
         max_record_size: int | None = None,
