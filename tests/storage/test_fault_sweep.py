@@ -48,6 +48,7 @@ def waits(monkeypatch):
     monkeypatch.setenv("TFRFS_RETRY_SECONDS", "8")
     if importlib.util.find_spec("tfrfs.storage.retry"):
         monkeypatch.setattr("tfrfs.storage.retry.sleep", lambda seconds: None)
+        monkeypatch.setattr("tfrfs.storage.s3_reads._PAUSE_SECONDS", -1)  # Or one refusal would hide the short way.
     else:  # In 0.1.0, each layer waits by itself.
         real = asyncio.sleep
         monkeypatch.setattr(asyncio, "sleep", lambda seconds: real(0))

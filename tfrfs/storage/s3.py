@@ -17,6 +17,7 @@ from tfrfs.storage.base import SIDE_FOLDER, Expect, FileInfo, Location, Source, 
 from tfrfs.storage.buckets import LABEL, BucketStore, Details, Listing, is_side_file, is_staged
 from tfrfs.storage.objects import PreconditionFailed
 from tfrfs.storage.retry import retrying
+from tfrfs.storage.s3_reads import get_range
 from tfrfs.storage.s3_upload import S3Upload, attributes_in, precondition, stranded
 
 _VERSION_QUERY = "?versionId="
@@ -78,7 +79,7 @@ class S3Store(BucketStore):
     def read(self, source: Source, start: int, stop: int) -> bytes:
         path, etag, version_id = self.address(source)
         try:
-            reply = self.request("get_object", path, Range=(start, stop), IfMatch=f'"{etag}"', VersionId=version_id)
+            reply = retrying(get_range, self, path, start, stop, f'"{etag}"', version_id)
         except OSError as error:
             if isinstance(error, PreconditionFailed) or error.errno == errno.ERANGE:
                 raise source.changed() from None
@@ -174,7 +175,7 @@ class S3Store(BucketStore):
 
     def _details(self, path: str, version_id: str | None = None) -> Details:
         try:  # A small GET costs what a HEAD does, brings the bytes that are wanted next, and explains its errors.
-            reply = self.request("get_object", path, Range=(0, EDGE), VersionId=version_id)
+            reply = retrying(get_range, self, path, 0, EDGE, None, version_id)
         except OSError as error:
             if error.errno != errno.ERANGE:  # An empty object has no first byte.
                 raise

@@ -10,8 +10,8 @@ import datetime
 import errno
 import io
 import weakref
-from collections.abc import Awaitable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 from botocore import exceptions
@@ -24,6 +24,8 @@ from tfrfs.storage.buckets import checked_size
 from tfrfs.storage.objects import PreconditionFailed, network_error
 from tfrfs.storage.ranges import span
 from tfrfs.storage.retry import ExpiredError, TransientError, UnreachableError, status_error
+
+R = TypeVar("R")
 
 # The server did nothing, and asks for another try.
 _TRY_AGAIN = {
@@ -51,7 +53,7 @@ _NO_CREDENTIALS = (
 )
 # A whole reply has one of these. botocore takes an empty body for a reply with no fields.
 _NEEDED = {
-    **dict.fromkeys(["get_object", "head_object", "put_object", "upload_part", "complete_multipart_upload"], {"ETag"}),  # noqa: RUF024
+    **dict.fromkeys(["head_object", "put_object", "upload_part", "complete_multipart_upload"], {"ETag"}),  # noqa: RUF024
     "create_multipart_upload": {"UploadId"},
     "upload_part_copy": {"ETag"},
     "get_object_tagging": {"TagSet"},
@@ -60,9 +62,18 @@ _NEEDED = {
 _SECONDS_TO_COPY = 300
 
 _is_ours = contextvars.ContextVar("is_ours", default=False)
+_signing: "contextvars.ContextVar[Signing]" = contextvars.ContextVar("signing")
 _hooked: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _renewals: "weakref.WeakKeyDictionary[Any, asyncio.Future[bool]]" = weakref.WeakKeyDictionary()
 _answered: set[str | None] = set()  # The endpoints that are known to be right.
+
+
+class Signing(NamedTuple):
+    """A request that botocore made, and how it was signed."""
+
+    request: Any
+    signer: Any
+    arguments: dict[str, Any]
 
 
 def endpoint_of(fs: Any) -> str | None:
@@ -80,19 +91,41 @@ async def endpoint_in_use(fs: Any, url: str) -> str:
 async def call(fs: Any, method: str, url: str, parameters: dict[str, Any]) -> dict[str, Any]:
     """`Body` is bytes, and `Range` is (start, stop). A parameter of None switches off the user's option of that name.
 
-    The reply to a ranged read is checked, and has the object's `Size`.
+    The reply to a ranged read is checked, and has the object's `Size` and, unless a mock answered, its `Signing`.
     """
+    return await _with_client(fs, parameters["Bucket"], url, lambda one: _exchange(fs, one, method, url, parameters))
+
+
+async def signer_for(fs: Any, bucket: str, url: str, signing: Signing) -> Any:
+    """botocore's signer, holding the credentials of this moment."""
+    return await _with_client(fs, bucket, url, lambda _: signing.signer.get_auth_instance(**signing.arguments))
+
+
+def connected(fs: Any) -> Any:
+    """The client, or None if there is none yet. Asking `fs.s3` for it would connect, with errors of botocore's."""
+    return fs._s3
+
+
+def checked_range(reply: dict[str, Any], status: int, start: int, stop: int, url: str) -> dict[str, Any]:
+    """The reply to a ranged read, with the object's `Size`."""
+    reply["Size"] = checked_size(status, reply.get("ContentRange", ""), reply["Body"], start, stop, url)
+    if not reply.get("ETag"):
+        raise TransientError(errno.EIO, "the reply to get_object is incomplete", url)
+    return reply
+
+
+async def _with_client(fs: Any, bucket: str, url: str, act: Callable[[Any], Awaitable[R]]) -> R:
     _is_ours.set(True)  # For this task alone.
     client = None
     try:
         client = _hook(await fs.set_session())
-        reply = await _exchange(fs, _hook(await fs.get_s3(parameters["Bucket"])), method, url, parameters)
+        reply = await act(_hook(await fs.get_s3(bucket)))
     except exceptions.ClientError as error:
         _answered.add(endpoint_of(fs))
         code = error.response.get("Error", {}).get("Code")
         if code in _EXPIRED and client and await _renew_once(fs, client):
             raise ExpiredError(errno.EACCES, f"the credentials have expired ({code})", url) from None
-        raise _refusal(error.response, url) from None
+        raise refusal(error.response, url) from None
     except _BROKEN as error:
         raise network_error(error, url, endpoint_of(fs) in _answered) from None
     except (exceptions.BotoCoreError, RuntimeError, ValueError) as error:
@@ -121,8 +154,7 @@ async def _exchange(fs: Any, client: Any, method: str, url: str, parameters: dic
             if reply.get("ContentLength", 0) > wanted[1] - wanted[0]:  # It may be the whole of a huge object.
                 raise TransientError(errno.EIO, f"asked for {sent['Range']}, and got a longer reply", url)
             reply["Body"] = await body.read()
-        status, (start, stop) = reply["ResponseMetadata"]["HTTPStatusCode"], wanted
-        reply["Size"] = checked_size(status, reply.get("ContentRange", ""), reply["Body"], start, stop, url)
+        checked_range(reply, reply["ResponseMetadata"]["HTTPStatusCode"], wanted[0], wanted[1], url)
     if method in _NEEDED and _NEEDED[method].isdisjoint(reply):
         raise TransientError(errno.EIO, f"the reply to {method} is incomplete", url)
     return dict(reply)
@@ -145,6 +177,8 @@ def _hook(client: Any) -> Any:
     if client not in _hooked:
         _hooked.add(client)
         client.meta.events.register_first("needs-retry.s3", _skip_retries)
+        client.meta.events.register("before-sign.s3.GetObject", _note_signing)
+        client.meta.events.register("needs-retry.s3.GetObject", _add_signing)
         for operation in ("UploadPartCopy", "CompleteMultipartUpload"):
             client.meta.events.register(f"before-call.s3.{operation}", _allow_time_to_copy)
     return client
@@ -159,6 +193,22 @@ def _skip_retries(response: Any, operation: Any, caught_exception: Exception | N
     status, code = response[1]["ResponseMetadata"]["HTTPStatusCode"], response[1].get("Error", {}).get("Code")
     if status > 400 or code in _TRY_AGAIN:
         raise exceptions.ClientError(response[1], operation.name)
+
+
+def _note_signing(request: Any, request_signer: Any, **given: Any) -> None:
+    if _is_ours.get():
+        chosen = request.context.get("signing", {})  # By the endpoint's rules, or after a redirect.
+        arguments = {
+            "signature_version": given["signature_version"],
+            "signing_name": chosen.get("signing_name") or given["signing_name"],
+            "region_name": chosen.get("region") or given["region_name"],
+        }
+        _signing.set(Signing(request, request_signer, arguments))
+
+
+def _add_signing(response: Any, **_: Any) -> None:
+    if _is_ours.get() and response and isinstance(response[0].raw, aiohttp.ClientResponse):
+        response[1]["Signing"] = _signing.get(None)
 
 
 def _allow_time_to_copy(context: dict[str, Any], **_: Any) -> None:
@@ -189,7 +239,7 @@ async def _renew(fs: Any) -> bool:
     return bool(new and await new.get_frozen_credentials() != await old.get_frozen_credentials())
 
 
-def _refusal(response: dict[str, Any], url: str) -> Exception:
+def refusal(response: dict[str, Any], url: str) -> Exception:
     code, message = (response.get("Error", {}).get(key) or "" for key in ("Code", "Message"))
     metadata = response.get("ResponseMetadata", {})
     status, retry_after = metadata.get("HTTPStatusCode", 400), metadata.get("HTTPHeaders", {}).get("retry-after")
