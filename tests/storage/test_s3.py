@@ -98,6 +98,7 @@ def test_a_source_over_5_gib_is_copied_in_legal_ranges(s3, monkeypatch):
         return {"UploadId": "u", "ETag": "etag", "Size": size}
 
     monkeypatch.setattr(s3_store.S3Store, "request_once", request)
+    monkeypatch.setattr(s3_store, "get_range", lambda *_: {"ETag": "etag", "Size": size})
     size = (11 << 30) + 3
     stage = location.store.stage(location, "anything", Traits(copies=True))
     stage.copy(Location(location.store, "bkt/huge", "").open(FileInfo(size, "etag")), 0, size)

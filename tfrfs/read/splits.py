@@ -13,7 +13,7 @@ from tfrfs.parallel import ordered_map
 from tfrfs.read.listing import Entry
 from tfrfs.read.partitions import Partition, partition_of
 from tfrfs.read.shard import Shard, blocks_of
-from tfrfs.read.stream import SHARDS_AHEAD, ShardStream
+from tfrfs.read.stream import ShardStream, shards_ahead
 
 _FILE_COST = 1 << 20  # Opening a file takes about as long as reading this much. No split is smaller.
 _SLACK = 0.1  # A split may be this much over its share, rather than leave a sliver for one more task.
@@ -85,7 +85,7 @@ def _read(fragments: list[Fragment]) -> Generator[Block, None, None]:
         seeker = shard.load(for_seeking=records.start > 0)
         return blocks_of([(seeker, records.start, records.stop)], seeker.remote)
 
-    threads = min(SHARDS_AHEAD, _threads(fragments))
+    threads = min(shards_ahead(fragment.entry for fragment in fragments), _threads(fragments))
     with contextlib.closing(ordered_map(start, fragments, threads, threads)) as started:
         try:
             for blocks in started:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,9 @@ from tfrfs.storage.base import FileInfo
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
 _WORTH_HINTS = 2000
-SHARDS_AHEAD = 16
+_SHARDS_AHEAD = 16
+_BYTES_AHEAD = 64 << 20
+_SMALL = 1 << 20
 
 
 def read(
@@ -69,7 +71,7 @@ def stream(
 
     def blocks() -> Generator[Block, None, None]:
         tails: list[int | None] = []
-        done, tries, threads = 0, 0, min(SHARDS_AHEAD, listing.concurrency)
+        done, tries, threads = 0, 0, min(shards_ahead(listing.entries), listing.concurrency)
         while True:
             entries, started = listing.entries, False
             try:
@@ -89,6 +91,12 @@ def stream(
                     raise
 
     return blocks()
+
+
+def shards_ahead(entries: Iterable[Entry]) -> int:
+    """How many shards a remote stream may open ahead. A small one takes little memory, and all its time is latency."""
+    are_small = all(entry.info and (entry.info.size or 0) <= _SMALL for entry in entries)
+    return _BYTES_AHEAD // _SMALL if are_small else _SHARDS_AHEAD
 
 
 def _begins_as(now: Entry, earlier: Entry, tail: int | None) -> bool:
