@@ -1,0 +1,114 @@
+"""The stored values of some Examples, by name, from the row decoder or from the column kernels."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfrfs.errors import ExampleError
+from tfrfs.format import example
+from tfrfs.format.frames import Block, Buffer, Bytes, Offsets, offsets_of
+
+_NUMBERS = {"int64": np.int64, "float": np.float32}
+
+
+class Strings(NamedTuple):
+    """Byte strings, back to back. `offsets` runs from 0 to `len(data)`."""
+
+    data: Bytes
+    offsets: Offsets
+
+    @classmethod
+    def join(cls, values: Sequence[Buffer]) -> Self:
+        sizes = np.fromiter(map(len, values), np.int64, len(values))
+        return cls(np.frombuffer(bytearray().join(values), np.uint8), offsets_of(sizes))
+
+    def views(self) -> list[memoryview]:
+        data = self.data.data
+        return [data[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
+
+    def objects(self, as_text: bool = False) -> NDArray[np.object_]:
+        values = np.empty(len(self.offsets) - 1, object)
+        values[:] = [str(view, "utf-8") for view in self.views()] if as_text else list(map(bytes, self.views()))
+        return values
+
+
+class Column(NamedTuple):
+    """One name's `values` through all the records, how many each record has, and which lack the name, if any do."""
+
+    values: Any
+    counts: NDArray[np.integer]
+    absent: NDArray[np.bool_] | None = None
+
+
+class Examples:
+    """Records, each parsed by itself. That needs no extra, and no wait for Numba."""
+
+    def __init__(self, records: Sequence[Buffer] | Block) -> None:
+        self._records = records
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    @functools.cached_property
+    def rows(self) -> list[example.Features]:
+        records = self._records
+        return list(map(example.decode, records.records() if isinstance(records, Block) else records))
+
+    def column(self, name: str, kind: str) -> Column:
+        cells = [row.get(name) for row in self.rows]
+        given: list[Any] = [cell for cell in cells if cell is not None]
+        for cell in given:
+            if (found := "bytes" if isinstance(cell, list) else "float" if cell.dtype.kind == "f" else "int64") != kind:
+                raise ExampleError(f"holds {found} values, where {kind} values are expected", feature=name)
+        counts = np.array([0 if cell is None else len(cell) for cell in cells], np.int64)
+        absent = np.array([cell is None for cell in cells]) if len(given) < len(cells) else None
+        if kind == "bytes":
+            return Column(Strings.join(list(itertools.chain.from_iterable(given))), counts, absent)
+        return Column(np.concatenate(given) if given else np.zeros(0, _NUMBERS[kind]), counts, absent)
+
+
+class ScannedExamples(Examples):
+    """Records that the column kernels parse together. `kinds` has every name that is going to be asked for."""
+
+    def __init__(self, block: Block, kinds: Mapping[str, str]) -> None:
+        from tfrfs.arrow.decoding import decode_blocks
+
+        super().__init__(block)
+        # Without its partition, so that no folder's name stands in for a feature.
+        blocks = [Block(block.data, block.offsets)]
+        self._batches = list(decode_blocks(blocks, _schema_of(tuple(kinds.items())), threads=1))
+
+    def column(self, name: str, kind: str) -> Column:
+        import pyarrow as pa
+
+        parts = [batch.column(name) for batch in self._batches]
+        lists = parts[0] if len(parts) == 1 else pa.concat_arrays(parts)
+        ends = lists.offsets.to_numpy()
+        values = lists.values.slice(ends[0], ends[-1] - ends[0])
+        absent = lists.is_null().to_numpy(zero_copy_only=False) if lists.null_count else None
+        if kind != "bytes":
+            return Column(_array_of(values, 1, _NUMBERS[kind], values.offset, len(values)), np.diff(ends), absent)
+        if not len(values):
+            return Column(Strings.join([]), np.diff(ends), absent)
+        offsets = _array_of(values, 1, np.int32, values.offset, len(values) + 1).astype(np.int64)
+        data = _array_of(values, 2, np.uint8, offsets[0], offsets[-1] - offsets[0])
+        return Column(Strings(data, offsets - offsets[0]), np.diff(ends), absent)
+
+
+def _array_of(values: Any, buffer: int, dtype: type[np.generic], start: int, count: int) -> NDArray[Any]:
+    """Arrow's own conversion would give a read-only array, which PyTorch warns of."""
+    if not count:
+        return np.zeros(0, dtype)
+    return np.frombuffer(values.buffers()[buffer], dtype, count, start * np.dtype(dtype).itemsize)
+
+
+@functools.lru_cache(32)
+def _schema_of(kinds: tuple[tuple[str, str], ...]) -> Any:
+    import pyarrow as pa
+
+    types = {"int64": pa.int64(), "float": pa.float32(), "bytes": pa.binary()}
+    return pa.schema((name, pa.list_(types[kind])) for name, kind in kinds)

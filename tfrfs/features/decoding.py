@@ -1,0 +1,120 @@
+"""Records to rows or batches, with a bound on what they may decode to."""
+
+import functools
+import importlib.util
+import operator
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfrfs.errors import ExampleError, require
+from tfrfs.features import dtypes
+from tfrfs.features.columns import Examples, ScannedExamples
+from tfrfs.features.fields import Field, Lengths
+from tfrfs.features.leaf import CALL_FACTOR, Decoding, Items, Leaf, stacked
+from tfrfs.format.example import record_bytes
+from tfrfs.format.frames import Block, Buffer
+from tfrfs.parallel import usable_cores
+
+if TYPE_CHECKING:
+    from tfrfs.features.nesting import Features
+
+
+class Decoder:
+    """Features, and how to decode them. `threads` share the images of one call, and by default are all the cores."""
+
+    def __init__(self, features: "Features", images: bool, limit: int, threads: int | None = None) -> None:
+        if operator.index(limit) < 0:
+            raise ValueError(f"max_decoded_size cannot be negative, as {limit} is")
+        self.features, self._images, self._limit, self._threads = features, images, limit, threads
+
+    def row(self, record: Buffer) -> dict[str, Any]:
+        row: dict[str, Any] = self.features.nest(items[0] for items in self._unpack(Examples([record])))
+        return row
+
+    def rows(self, block: Block, scan: bool) -> Iterator[list[dict[str, Any]]]:
+        """The rows in order, in runs that are within the limit for one value, or else hold one row.
+
+        If a record does not fit, the rows before it come first. `scan` says to use the column kernels.
+        """
+        try:
+            examples = ScannedExamples(block, self.features.kinds) if scan else Examples(block)
+            columns = self._unpack(examples, self._limit if len(block) > 1 else None)
+        except ExampleError as error:
+            if len(block) == 1:
+                raise ExampleError(error.reason, block.url, block.first, error.feature) from None
+        else:
+            yield self.features.nest(iter(columns), functools.partial(_transposed, len(block)))
+            return
+        for bounds in ((0, len(block) // 2), (len(block) // 2, len(block))):
+            yield from self.rows(block.cut(*bounds), scan=False)
+
+    def batch(self, block: Block, fill: float | None) -> dict[str, Any]:
+        require("pyarrow", "arrow")
+        try:
+            columns = self._unpack(ScannedExamples(block, self.features.kinds) if len(block) else Examples(block))
+        except ExampleError:
+            for _ in self.rows(block, scan=False):  # This names the record, unless only all together are too large.
+                pass
+            raise
+        collated = (
+            _collated(field, items, fill) if isinstance(field, Field) else items
+            for field, items in zip(self.features.fields, columns, strict=True)
+        )
+        batch: dict[str, Any] = self.features.nest(collated)
+        return batch
+
+    def _unpack(self, examples: Examples, room: int | None = None) -> list[Items]:
+        room = CALL_FACTOR * self._limit if room is None else room
+        decoding, columns = Decoding(self._images, self._limit, room, self._threads or usable_cores()), []
+        seen: Lengths = {}
+        for field in self.features.fields:
+            try:
+                columns.append(field.unpack(examples, decoding, seen))
+            except ExampleError:
+                raise
+            except (ValueError, OverflowError) as error:
+                raise ExampleError(str(error), feature=field.name) from None
+        return columns
+
+
+def block_of(records: Iterable[Buffer]) -> Block:
+    if isinstance(records, bytes | bytearray | memoryview | str):
+        raise TypeError("decode_batch takes a list of records: for one record, use decode")
+    return Block.from_records([record if type(record) is bytes else record_bytes(record) for record in records])
+
+
+@functools.cache
+def has_kernels() -> bool:
+    return all(map(importlib.util.find_spec, ("numba", "pyarrow")))
+
+
+def _transposed(count: int, columns: dict[str, Items]) -> list[dict[str, Any]]:
+    if not columns:
+        return [{} for _ in range(count)]
+    return [dict(zip(columns, values, strict=False)) for values in zip(*columns.values(), strict=True)]
+
+
+def _collated(field: Field, items: Items, fill: float | None) -> Items:
+    try:
+        return stacked(items) if fill is None else _padded(items, field.leaf, fill, len(field.levels))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"feature {field.name!r}: fill={fill!r}: {error}") from None
+
+
+def _padded(items: Items, leaf: Leaf, fill: float, depth: int) -> Items:
+    """Lists, `depth` more deep at most, as one array. A value that is None is not made up, so its list stays."""
+    if not isinstance(items, list) or any(item is None for item in items):
+        return items
+    if not items:
+        return np.empty((0,) * (1 + depth + len(leaf.shape)), leaf.dtype)
+    arrays: list[Any] = [_padded(item, leaf, fill, depth - 1) for item in items]
+    filled = [array for array in arrays if len(array)] or arrays
+    shape, dtype = np.max([array.shape for array in filled], axis=0), filled[0].dtype
+    padding = dtypes.cast(fill, dtype) if dtype.kind != "O" else "" if getattr(leaf, "is_text", False) else b""
+    result = np.full((len(arrays), *shape), padding, dtype)
+    for place, array in enumerate(arrays):
+        if array.size:
+            result[place, *map(slice, array.shape)] = array
+    return result
