@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 from hypothesis import strategies as st
 
-from tfrfs.format.example import BytesList, encode
+from tfrfs.format.example import BytesList
+from tfrfs.format.example_encoding import encode
 
 KINDS = {pa.int64(): "int64", pa.float32(): "float", pa.binary(): "bytes"}
 

@@ -13,7 +13,8 @@ from tfrfs.errors import (
     TFRecordError,
     UnfinishedError,
 )
-from tfrfs.format.example import decode, decode_sequence, encode, encode_sequence
+from tfrfs.format.example import decode, decode_sequence
+from tfrfs.format.example_encoding import encode, encode_sequence
 from tfrfs.operations.convert import convert
 from tfrfs.operations.edits import concat, remove, split
 from tfrfs.operations.indexing import build_index, export_dali_index, import_dali_index

@@ -13,9 +13,11 @@ import pytest
 
 import tfrfs.arrow
 from tests.example_wire import Speller, entry, field, plain_record, plain_rows
-from tfrfs.arrow import jit, scan
+from tfrfs.arrow import scan
 from tfrfs.errors import ExampleError
-from tfrfs.format.example import BytesList, decode_sequence, encode, encode_sequence
+from tfrfs.format.example import BytesList, decode_sequence
+from tfrfs.format.example_encoding import encode, encode_sequence
+from tfrfs.format.kernels import jit
 
 ROUNDS = int(os.environ.get("TFRFS_FUZZ_ROUNDS", 1))
 
@@ -132,7 +134,7 @@ def test_a_package_folder_that_takes_no_cache(tmp_path, has_user_cache):
     # A file in the way blocks a folder even for root, which ignores permissions.
     package = tmp_path / "tfrfs"
     shutil.copytree(Path(tfrfs.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "arrow/__pycache__").touch()
+    (package / "format/kernels/__pycache__").touch()
     if not has_user_cache:
         (tmp_path / "home").touch()
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("NUMBA_", "XDG_"))}

@@ -9,8 +9,9 @@ from click.testing import CliRunner
 import tfrfs
 import tfrfs.arrow
 from tests.reference import write
-from tfrfs.arrow import decode_kernels, scan
+from tfrfs.arrow import scan
 from tfrfs.cli import cli
+from tfrfs.format.kernels import decoding
 
 SHAPES = {
     "one record": lambda count: [tfrfs.encode({f"f{number}": 1 for number in range(count)})],
@@ -21,13 +22,13 @@ SHAPES = {
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_survey_takes_linear_work(tmp_path, monkeypatch, shape):
-    locate, work = decode_kernels.locate, []
+    locate, work = decoding.locate, []
 
     def counting(data, *arguments):
         work[-1] += len(data) + arguments[-2].size
         return locate(data, *arguments)
 
-    monkeypatch.setattr(decode_kernels, "locate", counting)
+    monkeypatch.setattr(decoding, "locate", counting)
     for count in (6000, 48_000):
         work.append(0)
         names = tfrfs.arrow.infer_schema(write(tmp_path / str(count), SHAPES[shape](count))).names

@@ -9,7 +9,8 @@ from hypothesis import given
 
 from tests.example_wire import FEATURE_LISTS, FEATURES, RANKING_LISTS, entry, field, plain, plain_lists
 from tfrfs.errors import ExampleError, TFRecordError
-from tfrfs.format.example import BytesList, decode, decode_sequence, encode, encode_sequence
+from tfrfs.format.example import BytesList, decode, decode_sequence
+from tfrfs.format.example_encoding import encode, encode_sequence
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from tfrfs.arrow.columns import allocate, first_misfit, kind_of, lengths_of
 from tfrfs.arrow.survey import Key, is_list_type
-from tfrfs.arrow.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64, KIND_NAMES, NO_KIND, frozen
 from tfrfs.format.floats import narrow_floats
 from tfrfs.format.frames import HEADER, LARGEST_RECORD, OVERHEAD, Block, Bytes, Offsets, offsets_of
+from tfrfs.format.kernels.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64, KIND_NAMES, NO_KIND, frozen
 from tfrfs.parallel import ordered_map, usable_cores
 
 if TYPE_CHECKING:
-    from tfrfs.arrow.encode_kernels import Column
+    from tfrfs.format.kernels.encoding import Column
 
 Piece: TypeAlias = tuple[int, pa.RecordBatch]
 
@@ -96,7 +96,7 @@ class _Encoder:
 
     def encode(self, first: int, batch: pa.RecordBatch) -> tuple[Bytes, Offsets]:
         """Frames whose payloads are in place, but not yet their headers and footers."""
-        from tfrfs.arrow import encode_kernels as kernels  # Numba loads at the first use, not at import.
+        from tfrfs.format.kernels import encoding as kernels  # Numba loads at the first use, not at import.
 
         lengths = np.zeros((len(self._tags), len(batch)), np.int64)
         sections: list[list[tuple[Column, NDArray[Any], NDArray[Any]]]] = [[] for _ in self._tags]

@@ -10,13 +10,25 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tfrfs.arrow import decode_kernels as kernels
 from tfrfs.arrow.columns import allocate, row_of
 from tfrfs.arrow.survey import VALUE_TYPES, FeatureSurvey, Key, Place, Survey
-from tfrfs.arrow.wire import DONE, IRREGULAR, KIND_NAMES, KINDLESS, KINDS, MEASURES, PRESENT, SIZE, VALUES, frozen
 from tfrfs.errors import ExampleError
-from tfrfs.format.example import decode_sequence, encode_sequence
+from tfrfs.format.example import decode_sequence
+from tfrfs.format.example_encoding import encode_sequence
 from tfrfs.format.frames import LARGEST_RECORD, Block, offsets_of
+from tfrfs.format.kernels import decoding as kernels
+from tfrfs.format.kernels.wire import (
+    DONE,
+    IRREGULAR,
+    KIND_NAMES,
+    KINDLESS,
+    KINDS,
+    MEASURES,
+    PRESENT,
+    SIZE,
+    VALUES,
+    frozen,
+)
 
 _MOST_CELLS = 1 << 21  # Records times features in one pass, which bounds the memory that sparse data takes.
 _STRANGERS_AT_ONCE = 2048

@@ -1,4 +1,4 @@
-"""The protobuf class behind the row functions, in a private pool so that it cannot clash with TensorFlow's."""
+"""The protobuf classes behind the row functions, in a private pool so that they cannot clash with TensorFlow's."""
 
 import functools
 from typing import Any
@@ -11,6 +11,10 @@ def sequence_example_class() -> Any:
     The maps are declared as repeated entries, which is the same on the wire but keeps their order.
     """
     return _message_classes()["tfrfs.SequenceExample"]
+
+
+def int64_list_class() -> Any:
+    return _message_classes()["tfrfs.Int64List"]
 
 
 @functools.cache  # Protobuf 4.24 crashes once the class of a nested message has been garbage collected.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from tfrfs.format.example import encode
+from tfrfs.format.example_encoding import encode
 from tfrfs.format.frames import Buffer
 
 if TYPE_CHECKING:

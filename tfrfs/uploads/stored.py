@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from fastcrc.crc32 import iscsi as crc32c
 
 from tfrfs.errors import ExampleError
-from tfrfs.format.example import Features, decode, encode
+from tfrfs.format.example import Features, decode
+from tfrfs.format.example_encoding import encode
 from tfrfs.format.frames import Block
 from tfrfs.uploads.streams import FileStream
 from tfrfs.write.sink import Sink

@@ -1,7 +1,4 @@
-"""The numbers of the Example wire format that the kernels and their callers share.
-
-Numba's cache does not notice a change in this file: delete the `__pycache__` folder after making one.
-"""
+"""The numbers of the Example wire format that the kernels and their callers share."""
 
 from typing import Any
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 from numpy import int64, uint64
 from numpy.typing import NDArray
 
-from tfrfs.arrow.jit import inlined, kernel
-from tfrfs.arrow.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64
+from tfrfs.format.kernels.jit import inlined, kernel
+from tfrfs.format.kernels.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64
 
 Array: TypeAlias = NDArray[Any]
 
@@ -117,7 +117,7 @@ def _put_bytes(out: Array, position: int, source: Array, start: int, stop: int) 
 
 
 @inlined
-def _put_varints(out: Array, position: int, numbers: Array, first: int, last: int) -> int:
+def put_varints(out: Array, position: int, numbers: Array, first: int, last: int) -> int:
     for index in range(first, last):
         number = _at(numbers, index)
         if number >> 21:
@@ -174,5 +174,5 @@ def write(column: Column, values_sizes: Array, message_sizes: Array, out: Array,
                 if kind == FLOAT:
                     position = _put_bytes(out, position, column.content, 4 * first, 4 * last)
                 else:
-                    position = _put_varints(out, position, numbers, first, last)
+                    position = put_varints(out, position, numbers, first, last)
         positions[record] = position

@@ -1,32 +1,36 @@
 """Compiled loops that turn a block of Examples into Arrow buffers: `locate`, then `measure`, then `fill`.
 
-A span is the start and stop of a message in the block. No message starts at 0, so that start marks an absent one.
-
-The loops take any order of keys, repeated keys, and packed or unpacked numbers. They report anything else as
-irregular, and the caller lets protobuf judge it. Indices are cast to unsigned, which spares Numba's test for
-negative ones and lets it vectorize.
+No message starts at 0 in a block, so a span with that start marks an absent one.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
-from numpy import int64, uint8, uint64
-from numpy.typing import NDArray
+from numpy import uint64
 
-from tfrfs.arrow.jit import inlined, kernel
-from tfrfs.arrow.wire import (
+from tfrfs.format.frames import FOOTER, HEADER
+from tfrfs.format.kernels.fields import (
+    BAD,
+    Array,
+    copy_bytes,
+    entry_at,
+    feature_at,
+    field_at,
+    item_at,
+    piece_at,
+    read_varints,
+)
+from tfrfs.format.kernels.jit import inlined, kernel
+from tfrfs.format.kernels.wire import (
     BYTES,
     DONE,
     FIELD_1,
     FIELD_2,
-    FIELD_3,
     FLOAT,
     FULL,
     INT64,
     IRREGULAR,
     KINDLESS,
     KINDS,
-    LONE_FLOAT,
-    LONE_INT64,
     LONGEST,
     NO_KIND,
     PRESENT,
@@ -34,121 +38,16 @@ from tfrfs.arrow.wire import (
     SIZE,
     VALUES,
 )
-from tfrfs.format.frames import FOOTER, HEADER
-
-Array: TypeAlias = NDArray[Any]
-
-BAD = -1
-_LONGEST_VARINT = 10
-
-
-@inlined
-def _at(data: Array, position: int) -> Any:
-    return int64(data[uint64(position)])
-
-
-@inlined
-def _field(data: Array, position: int, end: int) -> tuple[int, int, int]:
-    """The tag and span of the length-delimited field at `position`. The tag is BAD if the field overruns `end`."""
-    tag, length = _at(data, position), 0
-    position += 1
-    for shift in (0, 7, 14, 21, 28):
-        if position >= end:
-            break
-        byte = _at(data, position)
-        position += 1
-        length |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            if position + length > end:
-                break
-            return tag, position, position + length
-    return BAD, end, end
-
-
-@inlined
-def _count_varints(data: Array, start: int, stop: int) -> int:
-    """How many varints fill a span, or BAD if one is cut short or too long."""
-    if start < stop and _at(data, stop - 1) >= 0x80:
-        return BAD
-    continued = 0
-    for position in range(start, stop):
-        continued += _at(data, position) >> 7
-    overlong = uint8(0)
-    for position in range(start, stop - _LONGEST_VARINT):
-        run = uint8(0x80)
-        for ahead in range(_LONGEST_VARINT):
-            run = uint8(run & data[uint64(position + ahead)])
-        overlong = uint8(overlong | run)
-    return BAD if overlong else stop - start - continued
-
-
-@inlined
-def _piece(data: Array, kind: int, position: int, end: int) -> tuple[int, int]:
-    """The span of the next string, lone number or run of packed numbers in a list. It starts at BAD if irregular."""
-    tag = _at(data, position)
-    if tag == FIELD_1:
-        tag, start, stop = _field(data, position, end)
-        return BAD if tag == BAD else start, stop
-    if tag == LONE_FLOAT and kind == FLOAT and position + 5 <= end:
-        return position + 1, position + 5
-    if tag == LONE_INT64 and kind == INT64:
-        for last in range(position + 1, end):
-            if _at(data, last) < 0x80:
-                return position + 1, last + 1
-    return BAD, end
-
-
-@inlined
-def _feature(data: Array, position: int, end: int) -> tuple[int, int, int, int]:
-    """A Feature's kind or BAD, where its list starts, its number of values, and their size if they are strings."""
-    if position == end:
-        return NO_KIND, end, 0, 0
-    tag, first, stop = _field(data, position, end)
-    if stop != end or (tag != FIELD_1 and tag != FIELD_2 and tag != FIELD_3):
-        return BAD, end, 0, 0
-    kind, count, size, position = tag >> 3, 0, 0, first
-    while position < end:
-        start, position = _piece(data, kind, position, end)
-        if start == BAD:
-            return BAD, end, 0, 0
-        if kind == BYTES:
-            found = 1
-            size += position - start
-        elif kind == FLOAT:
-            found = BAD if (position - start) & 3 else (position - start) >> 2
-        else:
-            found = _count_varints(data, start, position)
-        if found == BAD:
-            return BAD, end, 0, 0
-        count += found
-    return kind, first, count, size
 
 
 @kernel
 def _is_regular(data: Array, position: int, end: int, is_list: bool) -> bool:
     """Check a Feature or FeatureList that a repeated key has replaced, since `measure` will not see it."""
     while position < end:
-        tag, start, position = _field(data, position, end) if is_list else (FIELD_1, position, end)
-        if tag != FIELD_1 or _feature(data, start, position)[0] == BAD:
+        tag, start, position = field_at(data, position, end) if is_list else (FIELD_1, position, end)
+        if tag != FIELD_1 or feature_at(data, start, position)[0] == BAD:
             return False
     return True
-
-
-@inlined
-def _entry(data: Array, position: int, end: int) -> tuple[int, int, int, int]:
-    """The spans of a map entry's key and value, which are empty if left out. The key starts at BAD if irregular."""
-    key, key_stop, value, value_stop, seen = end, end, end, end, 0
-    while position < end:
-        tag, start, position = _field(data, position, end)
-        if tag == FIELD_1 and not seen & 1:
-            key, key_stop, seen = start, position, seen | 1
-        elif tag == FIELD_2 and not seen & 2:
-            value, value_stop, seen = start, position, seen | 2
-        else:
-            return BAD, end, end, end
-    if seen == 1 and key < key_stop and _at(data, key) == FIELD_1:  # This "name" is an entry of a nested Example.
-        return BAD, end, end, end
-    return key, key_stop, value, value_stop
 
 
 @inlined
@@ -165,7 +64,7 @@ def _is_name(data: Array, start: int, stop: int, names: Array, bounds: Array, nu
     if bounds[uint64(number + 1)] - first != stop - start:
         return False
     index = 0
-    while index < stop - start and _at(data, start + index) == _at(names, first + index):
+    while index < stop - start and item_at(data, start + index) == item_at(names, first + index):
         index += 1
     return index == stop - start
 
@@ -196,14 +95,14 @@ def locate(
     for record in range(len(offsets) - 1):
         position, end = offsets[record] + HEADER, offsets[record + 1] - FOOTER
         while position < end:
-            tag, position, section_end = _field(data, position, end)
+            tag, position, section_end = field_at(data, position, end)
             if tag != FIELD_1 and tag != FIELD_2:
                 return IRREGULAR, strange, has_lists
             is_list = tag == FIELD_2
             has_lists |= is_list
             while position < section_end:
-                tag, start, position = _field(data, position, section_end)
-                key, key_stop, value, value_stop = _entry(data, start, position)
+                tag, start, position = field_at(data, position, section_end)
+                key, key_stop, value, value_stop = entry_at(data, start, position)
                 if tag != FIELD_1 or key == BAD:
                     return IRREGULAR, strange, has_lists
                 slot = _first_slot(data, key, key_stop, slots, salts)
@@ -213,7 +112,7 @@ def locate(
                     name = slots[uint64(slot)]
                 if name >= 0:
                     span = spans[uint64(is_list), uint64(name), uint64(record)]
-                    if span[0] and not _is_regular(data, _at(span, 0), _at(span, 1), is_list):
+                    if span[0] and not _is_regular(data, item_at(span, 0), item_at(span, 1), is_list):
                         return IRREGULAR, strange, has_lists
                     span[0], span[1] = value, value_stop
                 elif len(strangers):
@@ -229,9 +128,9 @@ def split_steps(data: Array, spans: Array, counts: Array, steps: Array) -> int:
     """Count the steps of each FeatureList in `spans`, and put their spans in `steps`, as far as that has room."""
     total = 0
     for cell in range(len(spans)):
-        position, end, before = _at(spans[cell], 0), _at(spans[cell], 1), total
+        position, end, before = item_at(spans[cell], 0), item_at(spans[cell], 1), total
         while position < end:
-            tag, start, position = _field(data, position, end)
+            tag, start, position = field_at(data, position, end)
             if tag != FIELD_1:
                 return IRREGULAR
             if total < len(steps):
@@ -254,7 +153,7 @@ def measure(data: Array, spans: Array, bounds: Array, kinds: Array, offsets: Arr
         for cell in range(bounds[column], bounds[column + 1]):
             span, kind = spans[uint64(cell)], NO_KIND
             if span[0]:
-                kind, span[0], count, size = _feature(data, _at(span, 0), _at(span, 1))
+                kind, span[0], count, size = feature_at(data, item_at(span, 0), item_at(span, 1))
                 if kind == BAD:
                     return IRREGULAR
                 present += 1
@@ -271,28 +170,6 @@ def measure(data: Array, spans: Array, bounds: Array, kinds: Array, offsets: Arr
         row[KINDS], row[PRESENT], row[KINDLESS], row[VALUES], row[SIZE] = seen, present, kindless, values, total_size
         row[SHORTEST], row[LONGEST] = min(shortest, longest), longest
     return DONE
-
-
-@inlined
-def _copy(data: Array, start: int, stop: int, out: Array, filled: int) -> int:
-    for index in range(stop - start):
-        out[uint64(filled + index)] = data[uint64(start + index)]
-    return filled + stop - start
-
-
-@inlined
-def _read_varints(data: Array, start: int, stop: int, out: Array, filled: int) -> int:
-    # No branch depends on the data: the lengths of token ids are too random to predict.
-    value, shift = 0, 0
-    for position in range(start, stop):
-        byte = _at(data, position)
-        value |= (byte & 0x7F) << shift
-        out[uint64(filled)] = value
-        goes_on = -(byte >> 7)
-        filled += 1 + goes_on
-        value &= goes_on
-        shift = (shift + 7) & goes_on
-    return filled
 
 
 @kernel
@@ -313,14 +190,14 @@ def fill(
             ends[end_count] = 0
             end_count += 1
         for cell in range(bounds[column], bounds[column + 1]):
-            position, end = _at(spans[uint64(cell)], 0), _at(spans[uint64(cell)], 1)
+            position, end = item_at(spans[uint64(cell)], 0), item_at(spans[uint64(cell)], 1)
             while position < end:
-                start, position = _piece(data, kind, position, end)
+                start, position = piece_at(data, kind, position, end)
                 if kind == INT64:
-                    int_count = _read_varints(data, start, position, ints, int_count)
+                    int_count = read_varints(data, start, position, ints, int_count)
                 elif kind == FLOAT:
-                    float_size = _copy(data, start, position, floats, float_size)
+                    float_size = copy_bytes(data, start, position, floats, float_size)
                 else:
-                    string_size = _copy(data, start, position, strings, string_size)
+                    string_size = copy_bytes(data, start, position, strings, string_size)
                     ends[uint64(end_count)] = string_size - base
                     end_count += 1
