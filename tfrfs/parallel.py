@@ -95,7 +95,7 @@ def ordered_map(
         yield from map(fn, items)
         return
     failures: list[Exception] = []
-    remaining = _until_failure(items, failures)
+    remaining = until_failure(items, failures)
     opening = deque(itertools.islice(remaining, 2))
     if len(opening) < 2:
         yield from map(fn, opening)
@@ -108,8 +108,7 @@ def ordered_map(
                 room = max(0, (ahead or 2 * threads) - len(pending))
                 pending.extend(pool.submit(fn, item) for item in itertools.islice(remaining, room))
                 yield pending.popleft().result()
-                if os.getpid() != owner:
-                    raise RuntimeError("this iterator was started before a fork: make a new one in this process")
+                require_same_process(owner)
                 if not pending:
                     pending.extend(pool.submit(fn, item) for item in itertools.islice(remaining, 1))
             is_done = True
@@ -133,7 +132,13 @@ def for_each(action: Callable[[T], object], items: Iterable[T], threads: int) ->
         tasks.drain()
 
 
-def _until_failure(items: Iterable[T], failures: list[Exception]) -> Generator[T, None, None]:
+def require_same_process(owner: int) -> None:
+    if os.getpid() != owner:
+        raise RuntimeError("this iterator was started before a fork: make a new one in this process")
+
+
+def until_failure(items: Iterable[T], failures: list[Exception]) -> Generator[T, None, None]:
+    """The items that come before an error, which is put in `failures`."""
     try:
         yield from items
     except Exception as error:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -11,12 +12,14 @@ from numpy.typing import NDArray
 
 from tfrfs.errors import BadIndexError, ConflictError
 from tfrfs.format.codecs import Anatomy
-from tfrfs.format.frames import Block
+from tfrfs.format.frames import Block, stated_length
 from tfrfs.format.index import EDGE, Index
+from tfrfs.format.members import parse_member
 from tfrfs.format.parser import Hints
 from tfrfs.format.scan import OnCorrupt, Progress, scan
 from tfrfs.index.sidecar import IndexOption, StoredIndex
-from tfrfs.parallel import lazy_property, ordered_map
+from tfrfs.parallel import lazy_property, ordered_map, until_failure, usable_cores
+from tfrfs.read.ahead import BlocksAhead
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import LISTINGS, open_source
 from tfrfs.storage.base import FileInfo
@@ -26,6 +29,9 @@ _WORTH_HINTS = 2000
 _SHARDS_AHEAD = 16
 _BYTES_AHEAD = 64 << 20
 _SMALL = 1 << 20
+_MOST_LANES = 8
+_INFLATED_AHEAD = 80 << 20
+_WORTH_A_THREAD = 32 << 10
 
 
 def read(
@@ -71,15 +77,17 @@ def stream(
 
     def blocks() -> Generator[Block, None, None]:
         tails: list[int | None] = []
-        done, tries, threads = 0, 0, min(shards_ahead(listing.entries), listing.concurrency)
+        done, tries = 0, 0
         while True:
             entries, started = listing.entries, False
             try:
-                with contextlib.closing(ordered_map(ShardStream, entries[done:], threads, threads)) as shards:
-                    for shard in shards:
-                        for block in shard.blocks(on_corrupt, progress, reframe=reframe):
+                with contextlib.closing(_in_turn(entries[done:], listing.concurrency, on_corrupt, reframe)) as shards:
+                    for shard, shard_blocks in shards:
+                        for block in shard_blocks:
                             started = True
                             yield block
+                            if progress:
+                                progress(len(block.data))
                         tails.append(hash(shard.source.tail) if shard.source.info.inode else None)
                         done, tries, started = done + 1, 0, False
                 return
@@ -91,6 +99,35 @@ def stream(
                     raise
 
     return blocks()
+
+
+def _in_turn(
+    entries: list[Entry], concurrency: int, on_corrupt: OnCorrupt, reframe: bool
+) -> Generator[tuple["ShardStream", Iterator[Block]], None, None]:
+    """Each shard with its blocks. Of those that only one core can decompress, one is under way on each core."""
+    threads = min(shards_ahead(entries), concurrency)
+    lanes = min(usable_cores(), _MOST_LANES, len(entries)) if len(entries) > 1 else 1
+    waiting: deque[tuple[ShardStream, BlocksAhead | Generator[Block, None, None]]] = deque()
+    failures: list[Exception] = []
+    try:
+        with contextlib.closing(ordered_map(ShardStream, entries, threads, threads)) as shards:
+            for shard in until_failure(shards, failures):
+                produce = functools.partial(shard.blocks, reframe=reframe)
+                if runs_ahead := lanes > 1 and shard.is_one_long_stream():
+                    waiting.append((shard, BlocksAhead(produce, on_corrupt, _INFLATED_AHEAD // lanes)))
+                else:
+                    waiting.append((shard, produce(on_corrupt)))
+                while len(waiting) >= (lanes if runs_ahead else 1):
+                    yield waiting[0]
+                    waiting.popleft()[1].close()
+        while waiting:
+            yield waiting[0]
+            waiting.popleft()[1].close()
+    finally:
+        for _, blocks in waiting:
+            blocks.close()
+    if failures:
+        raise failures.pop()
 
 
 def shards_ahead(entries: Iterable[Entry]) -> int:
@@ -142,6 +179,13 @@ class ShardStream:
         with contextlib.suppress(BadIndexError, ConflictError):
             if stored := entry.sidecar and entry.sidecar.open():
                 self._truncation, self._stored = stored.truncation(self.source), stored
+
+    def is_one_long_stream(self) -> bool:
+        """Whether it is compressed, and not in our members, which use all cores by themselves."""
+        source = self.source
+        if not self.entry.info or source.size < _WORTH_A_THREAD:
+            return False
+        return stated_length(source.head) is None and parse_member(source.head) is None
 
     def blocks(
         self,
