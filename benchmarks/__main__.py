@@ -35,7 +35,7 @@ def main():
         options = ["--child", "--folder", args.folder, "--results", args.results, *["--quick"] * args.quick]
         if subprocess.run([sys.executable, "-m", "benchmarks", suite, *options]).returncode:
             failed.append(suite)
-    importlib.import_module("benchmarks.chart").draw(args.results, args.results.with_suffix(".svg"))
+    importlib.import_module("benchmarks.chart").draw(args.results)
     return f"failed: {', '.join(failed)}" if failed else None
 
 

@@ -2,10 +2,12 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import re
 import statistics
 import time
+from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +26,13 @@ def peak_growth(pid="self"):
     growth.append(resident_mib("VmHWM", pid) - before)
 
 
+def require_same(expected, *contenders):
+    """Each contender must give exactly the expected items, or its time would mean nothing."""
+    for place, items in enumerate(contenders):
+        for number, (wanted, item) in enumerate(itertools.zip_longest(expected, items)):
+            assert wanted == item, f"contender {place} differs at item {number}"
+
+
 @dataclass
 class Bench:
     folder: Path  # Scratch space, on tmpfs unless the command line says otherwise.
@@ -35,7 +44,7 @@ class Bench:
         return max(1, full // 10) if self.quick else full
 
     def race(self, job, ours, peers, *, amount, unit, target=None, shown=None, reset=None, rounds=9):
-        """Time `ours` against the fastest of `peers`, interleaved, and report median rates.
+        """Time `ours` against the fastest of `peers`, in turns that rotate who goes first, and report median rates.
 
         `shown` contenders are timed once, and do not count as peers. `reset` runs untimed before every call.
         """
@@ -44,15 +53,15 @@ class Bench:
         gc.collect()
         gc.freeze()  # Or else each collection would walk all of TensorFlow.
         for round_ in range(min(rounds, 3) if self.quick else rounds):
-            for name, call in contenders.items():
-                if round_ and name in (shown or {}):
-                    continue
+            order = deque(["tfrfs", *peers] if round_ else contenders)
+            order.rotate(round_)
+            for name in order:
                 if reset:
                     reset()
                 gc.collect()
                 with peak_growth() as growth:
                     start = time.perf_counter()
-                    call()
+                    contenders[name]()
                     seconds[name].append(time.perf_counter() - start)
                 if name == "tfrfs":
                     memory = max(memory, *growth)
@@ -77,6 +86,11 @@ class Bench:
             met=(at_most is None or value <= at_most) and (at_least is None or value >= at_least),
             detail=unit,
         )
+
+    def point(self, chart, line, x, y, label=""):
+        """Report one point of a curve, for `chart.draw_curves`."""
+        row = {"job": f"{chart}: {line} {label}", "chart": chart, "line": line, "x": x, "y": y, "label": label}
+        self._report(row, f"{x:8.3f} {y:<12.1f}", met=True, detail="")
 
     def _report(self, row, figures, met, detail):
         print(f"{row['job']:<52}{figures} {'    ' if met else 'MISS'} {detail}", flush=True)

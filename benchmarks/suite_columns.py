@@ -10,10 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 
 import tfrfs
 import tfrfs.arrow
+from benchmarks.harness import require_same
 
 BATCH_SIZES = (64, 256, 1024, 4096)
 TF_TYPES = {pa.int64(): tf.int64, pa.float32(): tf.float32, pa.binary(): tf.string}
@@ -132,9 +134,18 @@ def build_messages(rows, fields):
         yield example.SerializeToString()
 
 
+def require_same_values(table, dataset):
+    batches = list(dataset.take(2))
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        theirs = np.concatenate([getattr(batch[name], "values", batch[name]).numpy().ravel() for batch in batches])
+        ours = pc.list_flatten(column) if pa.types.is_nested(column.type) else column
+        require_same(ours[: len(theirs)].to_pylist(), theirs.tolist())
+
+
 def race_reading(bench, workload, path):
     table = workload.table
     dataset = best_dataset(path, table.schema, len(table))
+    require_same_values(table, dataset)
     peers = {"tf.data": lambda: deque(dataset, 0)}
     options = {"amount": len(table) / 1000, "unit": "k records/s", "target": workload.read_target, "rounds": 3}
     for label, schema in (("schema", table.schema), ("no schema", None)):
@@ -150,6 +161,8 @@ def race_writing(bench, workload, path):
     table = workload.table.slice(0, len(workload.table) // (1 if workload.name == "images" else 4))
     fields = {column.name: LIST_FIELDS[value_type(column)] for column in table.schema}
     rows = list(python_rows(table))
+    theirs = build_messages(rows[:200], fields)
+    require_same(*(list(map(tf.train.Example.FromString, each)) for each in (tfrfs.arrow.encode(table[:200]), theirs)))
     gc.freeze()  # Or the collector would go through those rows on every contender's time.
 
     def write_messages():

@@ -9,13 +9,13 @@ from zlib_ng import zlib_ng
 import tfrfs
 from benchmarks.workloads import MB, MIB, records
 from tfrfs.format import deflating
-from tfrfs.format.chunks import DEFAULT_CHUNK_SIZE, DEFAULT_LEVEL
+from tfrfs.format.chunks import DEFAULT_LEVEL
 
 
 def run(bench):
     with tfrfs.Writer(file := io.BytesIO()) as writer:
         writer.write_many(records("medium", bench.size(30 * MIB)))
-    frames, step = file.getvalue(), DEFAULT_CHUNK_SIZE
+    frames, step = file.getvalue(), 20 << 10
     chunks = [frames[start : start + step] for start in range(0, len(frames), step)]
     size = {"amount": len(frames) / MB, "unit": "MB/s", "rounds": 5}
 
@@ -24,14 +24,11 @@ def run(bench):
 
     ours = each(lambda chunk: deflating.compress_member(chunk, DEFAULT_LEVEL), chunks)
     members = ours()
-    others = {  # Each at the lowest level that gives about the same size.
-        "zlib-ng, level 2": each(lambda chunk: zlib_ng.compress(chunk, 2, 31), chunks),
-        "ISA-L, level 3": each(lambda chunk: isal_zlib.compress(chunk, 3, 31), chunks),
-    }
-    bench.race("libdeflate: compress a member", ours, others, **size)
-    for name, library, level in (("zlib-ng", zlib_ng, 1), ("zlib-ng", zlib_ng, 2), ("ISA-L", isal_zlib, 3)):
-        share = sum(len(library.compress(chunk, level, 31)) for chunk in chunks) / sum(map(len, members))
-        bench.figure(f"size from {name}, level {level}", share, "of libdeflate's")
+    others = {"zlib-ng": each(lambda chunk: zlib_ng.compress(chunk, DEFAULT_LEVEL, 31), chunks)}
+    shown = {"ISA-L, at its highest level": each(lambda chunk: isal_zlib.compress(chunk, 3, 31), chunks)}
+    bench.race("libdeflate: compress a member", ours, others, shown=shown, **size)
+    for name, compress in (others | shown).items():
+        bench.figure(f"size from {name}", sum(map(len, compress())) / sum(map(len, members)), "of libdeflate's")
 
     batches = [b"".join(members[start : start + 20]) for start in range(0, len(members) - 20, 20)]
     ours = each(lambda batch: deflating.inflate_members(batch, 20 * step), batches)

@@ -1,4 +1,4 @@
-"""Records to measure with: made-up ones of three sizes, and real ones from the corpus."""
+"""Records to measure with: made-up ones of three sizes, made-up Examples, and real ones from the corpus."""
 
 import functools
 import itertools
@@ -12,7 +12,13 @@ import tfrfs
 MB = 1e6
 MIB = 1 << 20
 SIZES = {"small": (60, 140), "medium": (1000, 4000), "large": (60_000, 160_000)}
-REAL = {"tokens": "lingvo/translate_ende_wmt32k-train-00511-of-00512", "queries": "ml4ir/ranking-file_0.tfrecord"}
+REAL = {
+    "tokens": "lingvo/translate_ende_wmt32k-train-00511-of-00512",
+    "queries": "ml4ir/ranking-file_0.tfrecord",
+    "taxi": "tfx/data_tfrecord-00001-of-00002.gz",
+}
+# Examples take the targets of the size that is nearest to theirs by ratio.
+NEAREST_SIZE = {"scalars": "small", "tokens": "small", "queries": "small", "taxi": "medium"}
 
 
 @functools.cache
@@ -24,12 +30,34 @@ def _text():
     return b" ".join(words[n] for n in rng.choice(5000, 3_000_000, p=weights / weights.sum()).tolist())
 
 
+def rows(kind, count):
+    """Made-up features, as a user would pass them to `encode`: "scalars", "ragged" or "images"."""
+    rng = np.random.default_rng(3)
+    if kind == "scalars":
+        columns = {f"int_{i}": rng.integers(0, 10 ** (i + 1), count).tolist() for i in range(8)}
+        columns |= {f"float_{i}": rng.random(count).tolist() for i in range(8)}
+        columns |= {f"text_{i}": rng.integers(0, 10**9, count).astype(str).tolist() for i in range(4)}
+    elif kind == "ragged":
+        lengths = rng.geometric(1 / 40, (3, count)).tolist()
+        columns = {
+            "clicks": [rng.zipf(1.2, length) for length in lengths[0]],
+            "weights": [rng.random(length, np.float32) for length in lengths[1]],
+            "words": [rng.integers(0, 50_000, 1 + length // 4).astype(str).tolist() for length in lengths[2]],
+        }
+    else:
+        images = [rng.bytes(size) for size in rng.integers(*SIZES["large"], count)]
+        columns = {"image": images, "label": rng.integers(0, 1000, count).tolist()}
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+
+
 def records(kind, total):
     """About `total` bytes of records. Small and medium ones are text, and large ones do not compress."""
     if kind in REAL:
         # Each file is far longer than deflate's window, so repeating it does not flatter compression.
         found = list(tfrfs.read(Path(os.environ["TFRFS_TEST_DATA"], "corpus", REAL[kind])))
         return [bytes(bytearray(record)) for record in found * -(-total // sum(map(len, found)))]
+    if kind == "scalars":
+        return list(map(tfrfs.encode, rows(kind, total // 410)))
     low, high = SIZES[kind]
     rng = np.random.default_rng(1)
     source = rng.bytes(32 * MIB) if kind == "large" else _text()
@@ -39,12 +67,12 @@ def records(kind, total):
 
 
 def kinds():
-    return [*SIZES, *(REAL if "TFRFS_TEST_DATA" in os.environ else [])]
+    return [*SIZES, "scalars", *(REAL if "TFRFS_TEST_DATA" in os.environ else [])]
 
 
 def targets(kind, *by_size):
-    """The target for a made-up kind. Real records have none of their own."""
-    return dict(zip(SIZES, by_size, strict=True)).get(kind)
+    """This kind's target, of those for small, medium and large records."""
+    return dict(zip(SIZES, by_size, strict=True))[NEAREST_SIZE.get(kind, kind)]
 
 
 def write(dst, source, **options):
