@@ -93,7 +93,7 @@ def scattered(bench, fs, name, src, direct, slow):
 
 def small_shards(bench, fs, direct, slow, name, count, size):
     folder = f"s3://bkt/{size}"
-    with tfrfs.ShardedWriter(folder + "/{shard}", max_bytes=size, storage_options=direct) as writer:
+    with tfrfs.ShardedWriter(folder + "/{shard:05d}", max_bytes=size, storage_options=direct) as writer:
         writer.write_many(repeated("medium", count * size * 96 // 100))
 
     def cat_of_a_list():

@@ -67,7 +67,9 @@ def test_the_last_records_across_shards(suffix, index):
     assert texts(run("tail d").stdout) == RECORDS[-10:]
     for count in (0, 1, 11, 100):
         assert texts(run(f"tail d -n {count}").stdout) == RECORDS[max(0, 30 - count) :]
-    assert run("tail d -n 2 --text").stdout.splitlines()[::2] == [f"record {n}, 9 bytes, not an Example" for n in (-2, -1)]
+    assert run("tail d -n 2 --text").stdout.splitlines()[::2] == [
+        f"record {n}, 9 bytes, not an Example" for n in (-2, -1)
+    ]
 
 
 def test_a_pipe():

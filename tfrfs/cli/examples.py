@@ -1,4 +1,4 @@
-"""Commands that look inside records: head, cat and schema, and the Parquet side of convert."""
+"""Commands that look inside records: head, tail, cat and schema, and the Parquet side of convert."""
 
 import base64
 import contextlib
@@ -18,7 +18,8 @@ from tfrfs.format.example import Feature, FeatureLists, Features, decode_sequenc
 from tfrfs.format.floats import float_text
 from tfrfs.format.folder_values import check_agreement
 from tfrfs.format.frames import Block
-from tfrfs.read.listing import Entry
+from tfrfs.operations.tailing import follow_file, last_records
+from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.stream import read_blocks
 from tfrfs.storage.resolve import Resolver
 
@@ -41,6 +42,30 @@ def head(src: Any, count: int, as_json: bool | None, full: bool, **reading: Any)
     """Print the first records, decoded if they are Examples or SequenceExamples."""
     with contextlib.closing(read_blocks(src, **reading)) as blocks:
         _show(itertools.islice(_rows_in(blocks), count), as_json, full)
+
+
+@click.command()
+@options.sources
+@click.option("--records", "-n", "count", type=click.IntRange(0), default=10, show_default=True, help="How many.")
+@click.option("--follow", "-f", is_flag=True, help="Then print each new record of the file or dataset, until stopped.")
+@_showing
+@options.reading
+def tail(src: Any, count: int, follow: bool, as_json: bool | None, full: bool, **reading: Any) -> None:
+    """Print the last records, numbered from the end. Another program may be writing the file."""
+    listing = Listing(src, Resolver(reading.pop("storage_options")), **reading)
+    entries = listing.entries
+    if follow and (len(entries) > 1 or listing.searches):
+        raise click.UsageError("--follow takes one file or a dataset: `tfrfs dataset adopt` makes one of a folder")
+    blocks, end = last_records(entries, count)
+    _show(_rows_in(blocks), as_json, full, map(str, itertools.count(-sum(map(len, blocks)))))
+    sys.stdout.flush()
+    if follow and not entries[0].is_stream():
+        labels = map("+{}".format, itertools.count(1))
+        for block in follow_file(entries[0], end):
+            _show(_rows_in([block]), as_json, full, labels)
+            sys.stdout.flush()
+    elif end.unfinished:
+        click.echo(printable(f"tfrfs: {end.unfinished}; the file may still be being written"), err=True)
 
 
 @click.command()
@@ -155,14 +180,14 @@ def _rows_in(blocks: Iterable[Block]) -> Generator[_Row, None, None]:
             yield _Row(record, block, number)
 
 
-def _show(rows: Iterable[_Row], as_json: bool | None, full: bool) -> None:
+def _show(rows: Iterable[_Row], as_json: bool | None, full: bool, labels: Iterable[str] | None = None) -> None:
     as_json = not sys.stdout.isatty() if as_json is None else as_json
-    for number, row in enumerate(rows):
+    for row, label in zip(rows, labels or map(str, itertools.count()), strict=False):
         try:
             message = decode_sequence(row.record)
         except ExampleError:
             message = None
-        sys.stdout.write(_as_json(row, message) if as_json else _as_text(number, row, message, full))
+        sys.stdout.write(_as_json(row, message) if as_json else _as_text(label, row, message, full))
 
 
 def _as_json(row: _Row, message: tuple[Features, FeatureLists] | None) -> str:
@@ -206,11 +231,11 @@ def _json_string(value: bytes) -> str | dict[str, str]:
         return {"base64": base64.b64encode(value).decode()}
 
 
-def _as_text(number: int, row: _Row, message: tuple[Features, FeatureLists] | None, full: bool) -> str:
+def _as_text(label: str, row: _Row, message: tuple[Features, FeatureLists] | None, full: bool) -> str:
     context, lists = message or ({}, {})
     names = {name: printable(name) for name in [*row.block.partition, *context, *lists]}
     width = min(_WIDEST, max(map(len, names.values()), default=0))
-    lines = [f"record {number}, {console.counted(len(row.record), 'byte')}" + ", not an Example" * (message is None)]
+    lines = [f"record {label}, {console.counted(len(row.record), 'byte')}" + ", not an Example" * (message is None)]
     lines += [f"  {names[key]:{width}}  folder {text!r}" for key, text in row.block.partition.items()]
     if message is None:
         lines.append(f"  {_text_string(row.record, full)}")

@@ -86,13 +86,19 @@ class Decompression:
     """Iterate over `events()`. After a fault it goes on at the next place where the codec can start afresh.
 
     With `chunk_limit`, the largest record to hold, our single streams are taken chunk by chunk, which is slower.
+    Without `read_ahead`, output never waits for input that it does not need.
     """
 
     def __init__(
-        self, window: Window, codec: str, anatomy: Anatomy | None = None, chunk_limit: int | None = None
+        self,
+        window: Window,
+        codec: str,
+        anatomy: Anatomy | None = None,
+        chunk_limit: int | None = None,
+        read_ahead: bool = True,
     ) -> None:
         self._window, self._codec, self._anatomy, self._chunk_limit = window, codec, anatomy, chunk_limit
-        self._may_end = True
+        self._may_end, self._most_threads = True, _MOST_THREADS if read_ahead else 1
 
     def events(self) -> Events:
         window, codec = self._window, self._codec
@@ -117,7 +123,7 @@ class Decompression:
             self._anatomy.has_members = True
         # Stored members are only copied, which one core does faster than two can hand them over.
         opening = window.peek(min(first.size, _LARGEST_WHOLE))
-        threads = min(usable_cores(), _MOST_THREADS) if members.stated_raw_size(opening) > first.size else 1
+        threads = min(usable_cores(), self._most_threads) if members.stated_raw_size(opening) > first.size else 1
         inflated = ordered_map(self._inflate_batch, self._batches(), threads, max(_LEAST_AHEAD, 2 * threads))
         with contextlib.closing(inflated) as results:
             for events, seen in results:

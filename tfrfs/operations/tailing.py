@@ -153,7 +153,7 @@ def _end_by_scan(entry: Entry, count: int) -> End:
             while held - len(kept[0]) >= count:
                 held -= len(kept.popleft())
     except CorruptError as error:
-        if not error.reason.startswith("truncated"):
+        if not (error.reason.startswith("truncated") or 0 < shard.source.size < HEADER):  # So little may be anything.
             raise
         unfinished = error
     # In a plain file, the last frames that were read are also the file's own bytes.
