@@ -25,7 +25,6 @@ from tfrfs.storage.resolve import Resolver
 
 _MOST_VALUES, _MOST_STEPS, _MOST_BYTES = 12, 5, 80
 _WIDEST = 60  # One longer name is not worth padding all the others for.
-_PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 _showing = options.stack(
     click.option("--json/--text", "as_json", default=None, help="[default: text on a terminal, JSON Lines in a pipe]"),
@@ -107,29 +106,6 @@ def schema(src: Any, sample: int | None, as_json: bool, **reading: Any) -> None:
     console.report(
         as_json, {"records": survey.records, "features": features, "partitions": partitions}, *lines, summary
     )
-
-
-def is_parquet(name: object) -> bool:
-    """Whether a file's name says Parquet."""
-    return isinstance(name, str) and name.lower().partition("?")[0].endswith(_PARQUET_SUFFIXES)
-
-
-def blocks_from_parquet(entries: list[Entry]) -> Generator[Block, None, None]:
-    """The rows of Parquet files, as Examples or SequenceExamples."""
-    from tfrfs.arrow.columns import value_type
-    from tfrfs.arrow.encoding import encode_batches
-    from tfrfs.arrow.parquet import open_parquet
-
-    rounded = set()
-    for entry in entries:
-        try:
-            with open_parquet(entry.location) as reader:
-                yield from encode_batches(reader, reader.schema)
-                rounded |= {column.name for column in reader.schema if value_type(column.type) == "double"}
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{entry.location.url}: {error}") from error
-    if rounded:
-        click.echo(f"tfrfs: rounded to 32-bit floats: {printable(', '.join(sorted(rounded)))}", err=True)
 
 
 def convert_to_parquet(entries: list[Entry], dst: str, mode: str, scalars: bool, **reading: Any) -> int:

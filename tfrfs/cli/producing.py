@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 import tfrfs
-from tfrfs.cli import console, examples, options
+from tfrfs.cli import console, examples, importing, options
 from tfrfs.cli.console import counted
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD
 from tfrfs.format.parser import too_large
@@ -80,19 +80,21 @@ def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int | No
 @options.sources
 @options.destination
 @click.option("--scalars", is_flag=True, help="In Parquet, make plain columns of features that always have one value.")
+@importing.table_options
 @options.shard_limits
 @options.writing
 @options.as_json
 def convert(src: Any, dst: Any, scalars: bool, as_json: bool, **writing: Any) -> None:
-    """Rewrite any TFRecord files as indexed, seekable ones, or turn Examples into Parquet and back.
+    """Make indexed, seekable shards from TFRecord, CSV, JSON Lines or Parquet files, or turn Examples into Parquet.
 
     DST may be one of the sources, or hold {shard} with a limit for each shard. A name that ends in .parquet is Parquet.
     """
-    listing = _list_with_parquet(src, Resolver(writing["storage_options"]))
-    entries = listing.entries
-    from_parquet = any(examples.is_parquet(entry.location.name) for entry in entries)
-    if examples.is_parquet(dst):
-        if from_parquet or is_sharded(dst, writing["max_records"], writing["max_bytes"]):
+    tables = importing.Tables.find(src, writing)
+    listing, entries = tables.listing, tables.entries
+    if importing.format_of(dst) in ("csv", "jsonl"):
+        raise click.UsageError(f"{name_of(dst)} would hold records, and not text: `tfrfs cat` prints JSON Lines")
+    if importing.format_of(dst) == "parquet":
+        if tables.format or is_sharded(dst, writing["max_records"], writing["max_bytes"]):
             raise click.UsageError("Parquet is written as one file, from TFRecord files")
         if writing["compression"] != "infer" or writing["level"] is not None:
             raise click.UsageError("--compression and --level are for TFRecord output: Parquet gets zstd")
@@ -103,11 +105,11 @@ def convert(src: Any, dst: Any, scalars: bool, as_json: bool, **writing: Any) ->
     if scalars:
         raise click.UsageError("--scalars is for Parquet output")
     with console.progress("converting") as progress:
-        if from_parquet:
+        if tables.format:
             listing.refuse_losing_partitions(listing.resolver.locate(dst))
             del writing["max_record_size"]
             with open_writer(dst, **writing) as writer:
-                for block in examples.blocks_from_parquet(entries):
+                for block in tables.blocks():
                     writer.write_block(block)
                     if progress:
                         progress(len(block.data))
@@ -156,14 +158,6 @@ def repair(src: Any, dst: Any, reframe: bool, forget_missing: bool, as_json: boo
         sys.exit(console.FAILED)
     if lost:
         sys.exit(console.DATA_LOST)
-
-
-def _list_with_parquet(src: Any, resolver: Resolver) -> Listing:
-    """Parquet files are metadata beside shards, and are the data where there are none."""
-    listing = Listing(src, resolver, lenient=True)
-    if not listing.entries and any(examples.is_parquet(file.url) for file in listing.passed_over):
-        return Listing(src, resolver, suffix=".parquet")
-    return Listing(src, resolver) if listing.problems else listing
 
 
 def _files_of(location: Location) -> list[Entry]:

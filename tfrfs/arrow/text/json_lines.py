@@ -1,0 +1,271 @@
+"""JSON Lines. Arrow's reader takes the regular chunks, and Python's the others, and finds the line of a fault."""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, NoReturn
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from tfrfs.arrow.structs import leaves, relisted
+from tfrfs.arrow.survey import Key, is_list_type
+from tfrfs.arrow.text.chunks import Chunk, Line, count_lines, read_chunks
+from tfrfs.arrow.text.conversion import Conversion, TextOptions, arrow_file, encode_columns, misfit
+from tfrfs.arrow.text.json_rows import Form, Row, bare_record, features_of, form_of, parse_row, rows_in
+from tfrfs.format.example import BytesList
+from tfrfs.format.example_encoding import encode, encode_sequence
+from tfrfs.format.frames import Block
+from tfrfs.read.listing import Entry
+
+_NOT_FINITE = {"NaN", "Infinity", "-Infinity"}  # As `tfrfs cat` spells them.
+_SPECIAL = b'"base64"', b'"feature_lists"', b'"NaN"', b'Infinity"'
+_KINDS = {bool: "int", int: "int", Decimal: "float", str: "text", bytes: "text"}
+# Arrow makes a cell for each row and key. Where keys are ids, that must not grow with the square of a chunk's size.
+_PIECE_SIZE = 64 << 10
+_MOST_CELLS_PER_BYTE = 4
+_MOST_COLUMNS = 4096
+
+
+@dataclass
+class _Survey:
+    kinds: dict[Key, dict[str, Line]] = field(default_factory=dict)  # With where each was first seen.
+    forms: set[Form] = field(default_factory=set)
+    schema: pa.Schema | None = None
+
+
+class JsonConversion(Conversion[Chunk, _Survey]):
+    def __init__(self, options: TextOptions, note: Callable[[str], object]) -> None:
+        super().__init__(options, note)
+        self._as_json = {name for name, type in options.types.items() if type == "json"}
+        self._types: dict[Key, str | None] = {}
+        self._schema: pa.Schema | None = None
+        self._lists_of_objects: dict[str, list[Key]] = {}
+        self._is_cat = self._has_steps = False
+
+    def parts(self, entry: Entry) -> Iterable[Chunk]:
+        return read_chunks(entry, self.options.encoding, lambda chunk: len(chunk.data))
+
+    def survey(self, chunk: Chunk) -> _Survey:
+        if self._is_regular(chunk):
+            with contextlib.suppress(ValueError, TypeError):
+                return _survey_columns(chunk)
+        survey = _Survey()
+        for line, row in rows_in(chunk):
+            survey.forms.add(form := form_of(row))
+            for key, value in {} if form == "base64" else self._features(line, row, form).items():
+                kinds = survey.kinds.setdefault(key, {})
+                for kind in _kinds_in(key, value) - kinds.keys():
+                    kinds[kind] = line
+        return survey
+
+    def settle(self, surveys: Iterable[_Survey]) -> Mapping[str, str | None]:
+        found: dict[Key, dict[str, Line]] = {}
+        forms, schema = set[Form](), pa.schema([])
+        for survey in surveys:
+            forms |= survey.forms
+            for key, kinds in survey.kinds.items():
+                known = found.setdefault(key, {})
+                known |= {kind: kinds[kind] for kind in kinds.keys() - known.keys()}
+            if survey.schema is not None and survey.schema != schema and len(schema) <= _MOST_COLUMNS:
+                with contextlib.suppress(ValueError, TypeError):  # Such a chunk is left to Python's reader.
+                    schema = pa.unify_schemas([schema, survey.schema], promote_options="permissive")
+        self._schema = schema
+        # Many datasets hold only {"text": ...}, so those are bare records only among other forms that `cat` prints.
+        self._is_cat = "object" not in forms and (self.options.raw or bool(forms - {"text", "nulls"}))
+        self._has_steps = not self._is_cat and any(key.is_list for key in found)
+        for key, kinds in found.items():
+            if key.is_list and "sequence" not in forms and (flat := found.get(Key(key.name, False))):
+                line = min(flat.values())
+                raise misfit(line, key.name, f"other lines hold lists of lists: keep it with --type {key.name}=json")
+            self._types[key] = self.options.types.get(key.name) or self._type_of(key, kinds)
+            for cut in (at for at, character in enumerate(key.name) if character == "/"):
+                self._lists_of_objects.setdefault(key.name[:cut], []).append(key)
+            if key.is_list:
+                self._lists_of_objects.setdefault(key.name, []).append(key)
+        return {key.name: type for key, type in self._types.items()}
+
+    def encode(self, chunk: Chunk) -> list[Block]:
+        # Arrow cannot tell a null from an absent key, or a bare record from a feature.
+        is_plain = not self._is_cat or not (b"null" in chunk.data or b'"text"' in chunk.data)
+        if is_plain and self._is_regular(chunk):
+            with contextlib.suppress(ValueError, TypeError):
+                return self._encode_columns(chunk)
+        records = [self._record(line, row) for line, row in rows_in(chunk)]
+        return [Block.from_records(records)] if records else []
+
+    def _is_regular(self, chunk: Chunk) -> bool:
+        return not self._as_json and not self.options.raw and not any(word in chunk.data for word in _SPECIAL)
+
+    def _type_of(self, key: Key, kinds: Mapping[str, Line]) -> str | None:
+        numbers = kinds.keys() & {"int", "float"}
+        if "long" in kinds:
+            self.note(f"{kinds['long']}: column {key.name!r} is kept as text, since an integer is past int64")
+        elif "text" in kinds and numbers:
+            self.note(f"{kinds['text']}: column {key.name!r} is kept as text, since it holds text and numbers")
+        if kinds.keys() & {"long", "text"} or ("not finite" in kinds and not (numbers or self._is_cat)):
+            return "text"
+        return "float" if kinds.keys() - {"int"} else "int" if kinds else None
+
+    def _features(self, line: Line, row: Row, form: Form) -> dict[Key, Any]:
+        try:
+            return features_of(row, form, self._as_json)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{line}: {error}") from None
+
+    def _record(self, line: Line, row: Row) -> bytes:
+        form = form_of(row)
+        if form == "base64" or (form == "text" and self._is_cat) or (self.options.raw and not row):
+            try:
+                return bare_record(row)
+            except ValueError as error:
+                raise ValueError(f"{line}: {error}") from None
+        if self.options.raw:
+            raise ValueError(f'{line}: with --raw, each line holds only "text" or only "base64"')
+        sections: tuple[dict[str, Any], dict[str, Any]] = {}, {}
+        for key, value in self._features(line, row, form).items():
+            try:
+                if value == [] and not self._types.get(key) and not self._is_cat and key.name in self._lists_of_objects:
+                    for leaf in self._lists_of_objects[key.name]:
+                        sections[leaf.is_list][leaf.name] = [] if leaf.is_list else self._values(leaf, [])
+                elif key.is_list:
+                    sections[1][key.name] = [self._values(key, step) for step in value]
+                elif value is not None or self._is_cat:
+                    sections[0][key.name] = self._values(key, value)
+            except (ValueError, ArithmeticError) as error:
+                raise misfit(line, key.name, error) from None
+        try:
+            return encode_sequence(*sections) if form == "sequence" or self._has_steps else encode(sections[0])
+        except ValueError as error:
+            raise ValueError(f"{line}: {error}") from None
+
+    def _values(self, key: Key, values: list[Any] | None) -> Any:
+        type = self._types.get(key)
+        if values is None or type is None:
+            return None
+        if type == "int":
+            return np.array(list(map(_whole, values)), np.int64)
+        if type == "float":
+            return self.narrow(key.name, np.array(list(map(float, values))), lambda at: str(values[at]))
+        return BytesList(value if isinstance(value, bytes) else _spelled(value).encode() for value in values)
+
+    def _encode_columns(self, chunk: Chunk) -> list[Block]:
+        """Raises if the chunk has to go row by row."""
+        columns = {}
+        for name, array in _columns(_read(chunk.data, self._schema)).items():
+            key = Key.of(pa.field(name, array.type))
+            if key.name != name:
+                _give_up()
+            if key in self._types and array.null_count < len(array):
+                if self._types[key] is None and name in self._lists_of_objects:
+                    _give_up()
+                columns[name] = self._typed(key, array)
+        if not columns:
+            _give_up()
+        if self._has_steps:  # Every record is then a SequenceExample, whatever this chunk holds.
+            rows = len(next(iter(columns.values())))
+            columns.setdefault("\0", pa.nulls(rows, pa.list_(pa.list_(pa.null()))))
+        return encode_columns(columns)
+
+    def _typed(self, key: Key, array: pa.Array) -> pa.Array:
+        if is_list_type(array.type):
+            return relisted(array, self._typed(key, array.flatten()))
+        type, kind = self._types[key], _kind_of(array.type)
+        if kind is None:
+            return array.cast({"int": pa.int64(), "float": pa.float32(), None: pa.null()}.get(type, pa.binary()))
+        if type != "float" or kind == "text":
+            return array if kind == type else _give_up()
+        floats = self.narrow(key.name, array.cast(pa.float64()).to_numpy(zero_copy_only=False), _give_up)
+        return pa.array(floats, mask=array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None)
+
+
+def _give_up(*_: object) -> NoReturn:
+    raise ValueError("the chunk is not regular")
+
+
+def _read(data: bytes, schema: pa.Schema | None) -> pa.Table:
+    lines = count_lines(data)
+    if schema is not None and lines * len(schema) > _MOST_CELLS_PER_BYTE * len(data):
+        _give_up()
+    parsing = pyarrow.json.ParseOptions(
+        explicit_schema=schema, unexpected_field_behavior="infer" if schema is None else "error"
+    )
+    table = pyarrow.json.read_json(
+        arrow_file(data), pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1), parsing
+    )
+    return table if len(table) == lines else _give_up()
+
+
+def _columns(table: pa.Table) -> dict[str, pa.Array]:
+    pairs = [leaf for name in table.column_names for leaf in leaves(name, table[name].chunk(0))]
+    return dict(pairs) if len(dict(pairs)) == len(pairs) and all(table.column_names) else _give_up()
+
+
+def _survey_columns(chunk: Chunk) -> _Survey:
+    data, start, schemas = chunk.data, 0, []
+    survey = _Survey(forms={form_of(parse_row(chunk.start, data[: data.find(b"\n")]))})
+    while start < len(data):
+        stop = data.find(b"\n", start + _PIECE_SIZE) + 1 or len(data)
+        table = _read(data[start:stop], None)
+        if table.schema not in schemas[-1:]:
+            schemas.append(table.schema)
+            for name, array in _columns(table).items():
+                key, values = Key.of(pa.field(name, array.type)), array
+                for _ in range(1 + key.is_list):
+                    values = values.flatten() if is_list_type(values.type) else values
+                kinds = survey.kinds.setdefault(key, {})
+                if (kind := _kind_of(values.type)) and kind not in kinds:
+                    kinds[kind] = chunk.after(start).line(array.is_valid().index(True).as_py())
+        start = stop
+    survey.schema = pa.unify_schemas(map(_without_times, schemas), promote_options="permissive")
+    if "object" not in survey.forms:
+        has_lists = all(is_list_type(type) and not pa.types.is_nested(type.value_type) for type in survey.schema.types)
+        if not (has_lists and survey.forms == {"lists"}) and survey.schema != pa.schema({"text": pa.string()}):
+            _give_up()
+    return survey
+
+
+def _without_times(schema: pa.Schema) -> pa.Schema:
+    """Arrow takes strings that look like dates for time stamps."""
+
+    def mended(type: pa.DataType) -> pa.DataType:
+        if pa.types.is_struct(type):
+            return pa.struct([(child.name, mended(child.type)) for child in type])
+        if is_list_type(type):
+            return pa.list_(mended(type.value_type))
+        return pa.string() if pa.types.is_timestamp(type) else type
+
+    return pa.schema(mended(pa.struct(schema)))
+
+
+def _kind_of(type: pa.DataType) -> str | None:
+    if pa.types.is_nested(type):
+        _give_up()
+    kinds = {pa.null(): None, pa.bool_(): "int", pa.int64(): "int", pa.float64(): "float"}
+    return kinds.get(type, "text")
+
+
+def _kinds_in(key: Key, value: Any) -> set[str]:
+    values = [item for step in value for item in step or ()] if key.is_list else value or []
+    types = set(map(type, values))
+    kinds = {_KINDS[each] for each in types}
+    if str in types and bytes not in types and all(item in _NOT_FINITE for item in values if type(item) is str):
+        kinds = kinds - {"text"} | {"not finite"}
+    if int in types and any(type(item) is int and not -(2**63) <= item < 2**63 for item in values):
+        kinds.add("long")
+    return kinds
+
+
+def _whole(value: Any) -> int:
+    with contextlib.suppress(ArithmeticError, TypeError):
+        number = value if isinstance(value, int) else Decimal(value)
+        if -(2**63) <= number < 2**63 and number == int(number):
+            return int(number)
+    raise ValueError(f"{_spelled(value)!r} is not a whole number within int64")
+
+
+def _spelled(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, bool) else str(value)

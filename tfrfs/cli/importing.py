@@ -1,0 +1,167 @@
+"""The tables that `convert` makes records from: which format its sources have, and the options for text."""
+
+import codecs
+import dataclasses
+import re
+from collections.abc import Generator
+from typing import Any
+
+import click
+
+from tfrfs.cli import options
+from tfrfs.errors import printable
+from tfrfs.format.frames import Block
+from tfrfs.read.listing import Entry, Listing
+from tfrfs.storage.resolve import Resolver
+
+# In order of precedence within a folder, where a .json file may well describe the others.
+_SUFFIXES = {"parquet": "parquet|parq|pq", "jsonl": "jsonl|ndjson|jsonlines", "csv": "csv|tsv|tab", "json": "json"}
+_ENDING = r"(-\d+-of-\d+)?(\.(gz|gzip|zz|bz2|xz|zst|zstd|lz4|snappy))?(-\d+-of-\d+)?(\?|$)"
+_TYPES = "int", "float", "text", "json"
+_CSV_ONLY = "delimiter", "decimal_comma", "no_quotes", "header_line", "names"
+_TEXT_OPTIONS = "types", "encoding", "raw", *_CSV_ONLY
+
+
+def _as_types(ctx: click.Context, param: click.Parameter, items: tuple[str, ...]) -> dict[str, str]:
+    types = {name: type for name, _, type in (item.rpartition("=") for item in items)}
+    if "" in types or not set(types.values()) <= set(_TYPES):
+        raise click.BadParameter(f"expected COLUMN=TYPE, where the type is one of {', '.join(_TYPES)}", ctx, param)
+    return types
+
+
+def _as_delimiter(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    value = "\t" if value in ("tab", r"\t") else value
+    if value is not None and (len(value.encode()) != 1 or value in '"\r\n'):
+        raise click.BadParameter("expected one ASCII character, or 'tab'", ctx, param)
+    return value
+
+
+def _as_encoding(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
+    try:
+        return value and codecs.lookup(value).name
+    except LookupError as error:
+        raise click.BadParameter(str(error), ctx, param) from None
+
+
+table_options = options.stack(
+    click.option(
+        "--from",
+        "table_format",
+        type=click.Choice(["csv", "tsv", "jsonl", "parquet"], case_sensitive=False),
+        help="The format of SRC.  [default: infer from its name]",
+    ),
+    click.option(
+        "--type",
+        "types",
+        multiple=True,
+        metavar="COLUMN=TYPE",
+        callback=_as_types,
+        help=f"Store a column of CSV or JSON Lines as {', '.join(_TYPES)}. Repeatable.",
+    ),
+    click.option("--encoding", callback=_as_encoding, help="Of CSV or JSON Lines.  [default: utf-8]"),
+    click.option("--delimiter", callback=_as_delimiter, help="Of CSV.  [default: the header's , ; | or tab]"),
+    click.option("--decimal-comma", is_flag=True, help="In CSV, read 12,5 as a number."),
+    click.option("--no-quotes", is_flag=True, help="In CSV, take quotes for plain text."),
+    click.option("--header-line", type=click.IntRange(1), metavar="N", help="In CSV, skip the lines above this one."),
+    click.option(
+        "--names",
+        metavar="A,B,...",
+        callback=lambda ctx, param, value: value and value.split(","),
+        help="The columns of a CSV file that has no header.",
+    ),
+    click.option("--raw", is_flag=True, help='In JSON Lines, take {"text": ...} for a bare record, as cat prints it.'),
+)
+
+
+@dataclasses.dataclass
+class Tables:
+    """The sources of a conversion. Their `format` is None if they hold records."""
+
+    listing: Listing
+    entries: list[Entry]
+    format: str | None
+    text_options: dict[str, Any]
+
+    @classmethod
+    def find(cls, src: list[Any], given: dict[str, Any]) -> "Tables":
+        """Takes the values of `table_options` out of `given`."""
+        text_options = {name: value for name in _TEXT_OPTIONS if (value := given.pop(name))}
+        format = given.pop("table_format") or ("jsonl" if any(map(_starts_as_json, src)) else None)
+        if format == "tsv":
+            format, text_options = "csv", {"delimiter": "\t"} | text_options
+        listing, entries = _list(src, Resolver(given["storage_options"]), format, given["max_record_size"])
+        formats = {format or format_of(entry.location.name) for entry in entries}
+        if len(formats) > 1:
+            names = " and ".join(sorted(each or "TFRecord" for each in formats))
+            raise click.UsageError(f"the sources mix {names} files: convert each kind by itself")
+        format = formats.pop()
+        allowed = {"csv": set(_TEXT_OPTIONS) - {"raw"}, "jsonl": set(_TEXT_OPTIONS) - set(_CSV_ONLY)}
+        if misplaced := text_options.keys() - allowed.get(format or "", set()):
+            option = min(misplaced).replace("types", "type").replace("_", "-")
+            raise click.UsageError(f"--{option} does not apply to {format or 'TFRecord'} files: see --from")
+        return cls(listing, entries, format, text_options)
+
+    def blocks(self) -> Generator[Block, None, None]:
+        from tfrfs.arrow.text.conversion import TextOptions
+        from tfrfs.arrow.text.delimited import CsvConversion
+        from tfrfs.arrow.text.json_lines import JsonConversion
+
+        if self.format == "parquet":
+            return _parquet_blocks(self.entries)
+        conversion = CsvConversion if self.format == "csv" else JsonConversion
+        return conversion(TextOptions(**self.text_options), _note).blocks(self.entries)
+
+
+def format_of(name: object) -> str | None:
+    """The format of table that a file's name stands for."""
+    kind = _kind_of(name) if isinstance(name, str) else None
+    return "jsonl" if kind == "json" else kind
+
+
+def _kind_of(name: str) -> str | None:
+    return next((kind for kind, ends in _SUFFIXES.items() if re.search(rf"(?i)\.({ends}){_ENDING}", name)), None)
+
+
+def _starts_as_json(source: Any) -> bool:
+    """Whether standard input has JSON. A record's header has zeros within its first 8 bytes."""
+    head = source.peek(8)[:8] if hasattr(source, "peek") else b""
+    return len(head) > 2 and b"\0" not in head and head.removeprefix(codecs.BOM_UTF8).startswith(b"{")
+
+
+def _list(src: Any, resolver: Resolver, format: str | None, limit: int | None) -> tuple[Listing, list[Entry]]:
+    """Tables are metadata beside shards, and are the data where there are none."""
+    listing = Listing(src, resolver, max_record_size=limit, lenient=True)
+    names = [file.url for file in listing.passed_over if file.reason in ("metadata", "not a TFRecord file")]
+    kinds = {_kind_of(name) for name in names if format in (None, format_of(name))} - {None}
+    if not kinds or (not format and any(not format_of(entry.location.name) for entry in listing.entries)):
+        listing = Listing(src, resolver, max_record_size=limit) if listing.problems else listing
+        return listing, listing.entries
+    kind = next(kind for kind in _SUFFIXES if kind in kinds)
+    if kinds >= {"csv", "jsonl"} and kind != "parquet":
+        raise click.UsageError("there are both CSV and JSON Lines files: choose with --from, or a glob")
+    suffixes = sorted({"." + name.rpartition(".")[2] for name in names if _kind_of(name) == kind})
+    if len(suffixes) > 1:
+        raise click.UsageError(f"some files end in {suffixes[0]} and some in {suffixes[1]}: give a glob for each")
+    listing = Listing(src, resolver, max_record_size=limit, suffix=suffixes[0])
+    return listing, [entry for entry in listing.entries if entry.name is None or _kind_of(entry.name) == kind]
+
+
+def _parquet_blocks(entries: list[Entry]) -> Generator[Block, None, None]:
+    from tfrfs.arrow.columns import value_type
+    from tfrfs.arrow.encoding import encode_batches
+    from tfrfs.arrow.parquet import open_parquet
+
+    rounded = set()
+    for entry in entries:
+        try:
+            with open_parquet(entry.location) as reader:
+                yield from encode_batches(reader, reader.schema)
+                rounded |= {column.name for column in reader.schema if value_type(column.type) == "double"}
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{entry.location.url}: {error}") from error
+    if rounded:
+        _note(f"rounded to 32-bit floats: {', '.join(sorted(rounded))}")
+
+
+def _note(message: str) -> None:
+    click.echo(f"tfrfs: {printable(message)}", err=True)
