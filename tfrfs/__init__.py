@@ -1,10 +1,12 @@
 """Read, write, seek and edit TFRecord files on any filesystem, without TensorFlow."""
 
+from tfrfs.dataset.api import Dataset
 from tfrfs.errors import (
     BadIndexError,
     ConflictError,
     CorruptError,
     ExampleError,
+    ExpiredVersionError,
     IncompatibleError,
     LeftoverError,
     MissingShardError,
@@ -32,7 +34,9 @@ __all__ = [
     "BadIndexError",
     "ConflictError",
     "CorruptError",
+    "Dataset",
     "ExampleError",
+    "ExpiredVersionError",
     "IncompatibleError",
     "LeftoverError",
     "MissingShardError",

@@ -92,6 +92,10 @@ class MissingShardError(TFRecordError, FileNotFoundError):
         return f"{self.url}: {self.reason}"
 
 
+class ExpiredVersionError(MissingShardError):
+    """A vacuum has deleted shards of this version of a dataset."""
+
+
 class LeftoverError(_ShardError):
     """A file that a writer left when it died, or that outlived its shard. `verify` reports these."""
 

@@ -42,6 +42,7 @@ class GcsStub(Stub):
         self.before, self.stingy, self.tamper = lambda method, name, compose: None, [], bytes
         self.allows = lambda action, name: True
         self.default_class, self.page_size = "STANDARD", 1000
+        self.is_versioned = self.has_soft_delete = False
 
     def contents(self):
         return {name: found["data"] for name, found in self.objects.items()}
@@ -104,9 +105,17 @@ class GcsStub(Stub):
 
     def list(self, request):
         query = request.query
+        if "softDeleted" in query:
+            _require(self.has_soft_delete, 400)
+            gone = {"generation": "1", "softDeleteTime": "2027-01-01T00:00:00Z"}
+            items = [{"name": name, **gone} for name in self.kept if name.startswith(request.name)]
+            return _json({"kind": "storage#objects", "items": items})
         most, after = min(self.page_size, int(query.get("maxResults", 1000))), query.get("pageToken", "")
         names, folders, token = page_of(self.objects, request.name, query.get("delimiter"), after, most)
         page = {"items": [self._resource(name) for name in names], "prefixes": folders, "nextPageToken": token}
+        if "versions" in query and self.is_versioned and not token:
+            gone = {"generation": "1", "timeDeleted": "2027-01-01T00:00:00Z"}
+            page["items"] += [{"name": name, **gone} for name in self.noncurrent if name.startswith(request.name)]
         return _json({"kind": "storage#objects", **{key: value for key, value in page.items() if value}})
 
     def begin(self, request):

@@ -20,6 +20,7 @@ _PERMISSIONS = {
     **dict.fromkeys(["CreateMultipartUpload", "UploadPart", "UploadPartCopy", "CompleteMultipartUpload"], "PutObject"),
     "HeadObject": "GetObject",
     "ListObjectsV2": "ListBucket",
+    "ListObjectVersions": "ListBucketVersions",
     "ListParts": "ListMultipartUploadParts",
     "ListMultipartUploads": "ListBucketMultipartUploads",
 }
@@ -102,6 +103,8 @@ class S3Stub(Stub):
         request.name = unquote(request.path[1:].partition("/")[2]) or query.get("prefix", "")
         if "list-type" in query:
             request.action = "ListObjectsV2"
+        elif "versions" in query:
+            request.action = "ListObjectVersions"
         elif "session" in query:
             request.action = "CreateSession"
         elif "uploads" in query:
@@ -168,6 +171,19 @@ class S3Stub(Stub):
             CommonPrefixes=[{"Prefix": quote(folder)} for folder in folders],
         )
         return Reply(200, {}, body)
+
+    def ListObjectVersions(self, request):
+        after = request.query.get("key-marker", ""), request.query.get("version-id-marker", "")
+        every = {(name, "null"): one for name, one in self.objects.items() if not self.is_versioned} | self.versions
+        rest = sorted(key for key in every if key[0].startswith(request.name) and key > after)
+        page = rest[: self.page_size]
+        listed = [
+            {"Key": key[0], "VersionId": key[1], "IsLatest": str(self.objects.get(key[0]) is every[key]).lower()}
+            for key in page
+        ]
+        more = {"NextKeyMarker": page[-1][0], "NextVersionIdMarker": page[-1][1]} if page else {}
+        is_truncated = str(len(rest) > len(page)).lower()
+        return Reply(200, {}, _xml("ListVersionsResult", IsTruncated=is_truncated, Version=listed, **more))
 
     def CreateMultipartUpload(self, request):
         upload_id = f"u{next(self.counter)}"

@@ -82,7 +82,7 @@ def test_a_folder_costs_a_few_calls_however_many_shards_it_has(hub, index):
     for number in range(30):
         write(hub.folder / f"train/part-{number}", RECORDS[number * 10 :][:10], index=index)
     assert list(tfrfs.Reader("hf://datasets/org/data/train", **hub.kw)) == RECORDS
-    assert api_calls(hub) <= (7 if index else 4)
+    assert api_calls(hub) <= (7 if index else 5)  # One asks whether the folder is a versioned dataset.
 
 
 def test_a_replacement_of_the_same_size_is_noticed(hub):

@@ -104,7 +104,7 @@ class Summary(NamedTuple):
     version: int = VERSION
 
     @classmethod
-    def decode(cls, head: bytes, index_size: int) -> Self:
+    def decode(cls, head: bytes, index_size: int | None) -> Self:
         if not head.startswith(MAGIC[: len(head)]):
             is_text = head[:1].isdigit()
             raise MalformedIndex("is a DALI text index, to be imported with --from-dali" if is_text else "is no index")
@@ -122,7 +122,7 @@ class Summary(NamedTuple):
         summary = cls(CODECS[codec], Layout(layout), *fields)._replace(version=version)
         if not summary._is_possible():
             raise MalformedIndex("has an impossible header")
-        if index_size != summary.index_size:
+        if index_size not in (None, summary.index_size):
             raise MalformedIndex(f"has {index_size:,} bytes where its header promises {summary.index_size:,}")
         return summary
 

@@ -8,6 +8,7 @@ from tfrfs.errors import CorruptError, NotTFRecordError
 from tfrfs.format.frames import Block
 from tfrfs.format.scan import OnCorrupt, Progress
 from tfrfs.index.sidecar import IndexOption
+from tfrfs.read.dataset_folders import refuse_datasets
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.stream import stream
 from tfrfs.storage.base import Traits, cleaning_up
@@ -73,6 +74,7 @@ def rewrite(
     else:
         expect = (sources[0].info or target.store.stat(target)) if sources else options.expect
         packing, sidecar = options.packing(target.name), options.sidecar(target)
+        refuse_datasets([target])
         require_early(target, expect)
         destination = ShardWrite(target.store.stage(target, expect, Traits()), packing, sidecar)
     records = 0

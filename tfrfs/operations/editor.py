@@ -15,6 +15,7 @@ from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import for_each, ordered_map
 from tfrfs.read.commit_records import manifest_at, read_manifest
+from tfrfs.read.dataset_folders import refuse_datasets
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.reader import positions_in
 from tfrfs.read.seeker import Seeker
@@ -80,6 +81,8 @@ class Editor:
         self._options, self._progress, self._dry_run = options, progress, dry_run
         index = options.index if in_place else True
         self._listing = Listing(src, options.resolver, index, max_record_size, to_change=True)
+        if in_place:
+            refuse_datasets(entry.location for entry in self._listing.entries)
         self._shards = ShardSequence(self._listing, progress, skip_streams=True)
         self._streams = [entry for entry in self._listing.entries if entry.is_stream()]
         self._sources: dict[Hashable, Shard] = {shard.entry.location.identity: shard for shard in self._shards.all}
@@ -116,14 +119,19 @@ class Editor:
         given = np.arange(*indices.indices(self.records)) if isinstance(indices, slice) else indices
         return np.unique(positions_in(given, self.records))
 
-    def remove(self, doomed: Offsets, dst: Target | None) -> Outcome:
+    def without(self, doomed: Offsets) -> list[Cut]:
+        """Each shard but for these positions. One that loses any is first shown to be numbered as its index says."""
         drops = zip(self._shards.all, np.split(doomed, doomed.searchsorted(self._shards.ends[:-1])), strict=True)
         cuts = [Cut(shard, 0, shard.summary.records, drop - shard.first) for shard, drop in drops]
         affected = [cut for cut in cuts if len(cut.drop)]
         threads = self._listing.scan_threads(cut.shard.entry for cut in affected)
         for_each(lambda cut: cut.shard.confirm_index(self._progress), affected, threads)
+        return cuts
+
+    def remove(self, doomed: Offsets, dst: Target | None) -> Outcome:
+        cuts = self.without(doomed)
         if dst is None:
-            return self._in_place(affected)
+            return self._in_place([cut for cut in cuts if len(cut.drop)])
         name = os.fspath(dst) if isinstance(dst, str | os.PathLike) else ""
         if "{shard" in name:
             return self._into_set(name, [[cut] for cut in cuts])
@@ -161,6 +169,7 @@ class Editor:
     def _into_file(self, dst: Target, cuts: Sequence[Cut | Entry]) -> Outcome:
         location = self._options.resolver.locate_shard(dst)
         self._listing.refuse_losing_partitions(location)
+        refuse_datasets([location])
         return self._publish_one(self._product(location, None, cuts))
 
     def _into_folder(self, folder: Location, cuts: list[Cut]) -> Outcome:
@@ -168,6 +177,7 @@ class Editor:
         products = [self._product(folder.below(name), name, [cut]) for name, cut in zip(names, cuts, strict=True)]
         if len({product.location.identity for product in products}) < len(products):
             raise ValueError("this edit would write one file twice: is a source listed twice, or under two names?")
+        refuse_datasets(product.location for product in products)
         manifest = manifest_at(folder, "", names[0])
         if not self._dry_run:
             make_way([manifest, *(product.location for product in products)], self._options.resolver)
@@ -224,7 +234,7 @@ class Editor:
             location.store.stage(location, expect, Traits(copies=True)), product.packing, product.sidecar
         )
         try:
-            self._fill(write.output, product)
+            self.fill(write.output, product.cuts)
             self._shards.close()
             write.publish()
         except BaseException as error:
@@ -240,7 +250,7 @@ class Editor:
             if products and not self._dry_run:
                 for product in products:
                     output = commit.open(*product[:4], copies=True)
-                    self._fill(output, product)
+                    self.fill(output, product.cuts)
                     commit.close(output)
                 self._shards.close()
                 (publish or commit.publish)()
@@ -250,12 +260,12 @@ class Editor:
             raise
         return Outcome({product.location.url: _count(product) for product in products}, [])
 
-    def _fill(self, output: Output, product: Product) -> None:
+    def fill(self, output: Output, cuts: Sequence[Cut | Entry]) -> None:
         def load(cut: Cut | Entry) -> Seeker | None:
             return self._loaded.get(cut.shard) or cut.shard.load(for_seeking=False) if isinstance(cut, Cut) else None
 
         threads = min(_INDEXES_AHEAD, self._shards.concurrency)
-        for cut, seeker in zip(product.cuts, ordered_map(load, product.cuts, threads, threads), strict=True):
+        for cut, seeker in zip(cuts, ordered_map(load, cuts, threads, threads), strict=True):
             if isinstance(cut, Entry):
                 for block in ShardStream(cut).blocks(progress=self._progress):
                     output.add(block)

@@ -10,18 +10,21 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tfrfs.errors import ConflictError, MissingShardError, UnfinishedError
 from tfrfs.format.detect import UNFINISHED_MARK
 from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
-from tfrfs.parallel import ordered_map, usable_cores
+from tfrfs.parallel import lazy_property, ordered_map, usable_cores
 from tfrfs.read import shard_names
 from tfrfs.read.commit_records import CommitRecords, folder_of, read_manifest
+from tfrfs.read.dataset_folders import MARKER, marked_root, root_within, search_error
+from tfrfs.read.dataset_log import Snapshot, Versioned
+from tfrfs.read.log_entries import LoggedShard
 from tfrfs.read.partitions import Partition, partition_of
 from tfrfs.read.shard_names import PassedOver
 from tfrfs.storage import retry
-from tfrfs.storage.base import FileInfo, Location
+from tfrfs.storage.base import DATASET_FOLDER, FileInfo, Location
 from tfrfs.storage.resolve import Resolver, Target
 from tfrfs.storage.search import Search, is_listable_folder, search, stat_file
 from tfrfs.storage.write_ids import is_running
@@ -37,6 +40,7 @@ class Entry(NamedTuple):
 
     `name` is its path below the folder or pattern that found it, and None if it was named outright.
     `partition` has the values of its `key=value` folders, below the folder that holds all the sources.
+    A shard of a dataset is `logged`, and is known by that: its `info` has no version.
     """
 
     location: Location
@@ -45,6 +49,7 @@ class Entry(NamedTuple):
     sidecar: Sidecar | None = None
     max_record_size: int | None = None
     partition: Partition = {}  # noqa: RUF012  (It is never changed.)
+    logged: LoggedShard | None = None
 
     @property
     def key(self) -> tuple[str, object]:
@@ -56,7 +61,7 @@ class Entry(NamedTuple):
         return (self.info or self.location.store.stat(self.location)).size is None
 
 
-Sources: TypeAlias = Target | Iterable[Target | Entry]
+Sources: TypeAlias = Target | Snapshot | Versioned | Iterable[Target | Snapshot | Versioned | Entry]
 
 
 @dataclass
@@ -68,6 +73,7 @@ class _Found:
     search: Search | None = None
     passed_over: dict[str, str] = field(default_factory=dict)
     problem: Exception | None = None
+    snapshot: Snapshot | None = None
 
 
 class Listing:
@@ -76,6 +82,9 @@ class Listing:
     Unless there are `problems`, no commit was part way through these shards after they were listed. So if each is
     still at its listed version when it is opened, together they are one state of the dataset. One file by itself is
     always whole, and is checked for commits only `to_change` it. A `lenient` listing raises none of its problems.
+
+    A dataset stays at the version that was first found. If it is the only source, that is the `snapshot`, and its
+    `entries` are fetched only when they are wanted.
     """
 
     def __init__(
@@ -88,6 +97,7 @@ class Listing:
         to_change: bool = False,
         lenient: bool = False,
         suffix: str = "",
+        version: int | None = None,
     ) -> None:
         if hasattr(src, "take") and hasattr(src, "blocks"):
             raise TypeError("expected files, not a Reader: pass what it was opened on, or give it to Writer.write_many")
@@ -95,13 +105,14 @@ class Listing:
             raise ValueError(f"max_record_size cannot be negative, as {max_record_size} is")
         is_one = isinstance(src, str | bytes | bytearray | memoryview) or hasattr(src, "read")
         items = list(src) if isinstance(src, Iterable) and not is_one else [src]
-        self._sources = [item if isinstance(item, Entry) else resolver.locate(item) for item in items]  # type: ignore[arg-type]
+        self._sources = [_source_of(item, resolver, version) for item in items]
         if not self._sources:
             raise ValueError("the list of sources is empty")
+        if version is not None and len(items) > 1:
+            raise ValueError("version needs a single dataset: for several, list `Dataset.at(version)` of each")
         self.resolver, self._index, self._max_record_size = resolver, index, max_record_size
         self._to_change, self._lenient, self._suffix = to_change, lenient, suffix
-        places = (source.location if isinstance(source, Entry) else source for source in self._sources)
-        self.concurrency = max(location.store.concurrency for location in places)
+        self.concurrency = max(_place_of(source).store.concurrency for source in self._sources)
         self.refresh()
 
     def refresh(self) -> None:
@@ -117,6 +128,26 @@ class Listing:
             retry.sleep(0.01 * 2**attempt * running)
         if self.problems and not self._lenient:
             raise self.problems[0]
+
+    @lazy_property
+    def entries(self) -> list[Entry]:
+        entries = [
+            entry
+            for found in self._found
+            for entry in (entries_of(found.source, found.snapshot.shards) if found.snapshot else found.entries)
+        ]
+        sidecars = sidecars_for([(entry.location, entry.name) for entry in entries], self._index, self.resolver)
+        roots = [
+            (found.search.root if found.search else found.source if found.snapshot else found.source.beside()).path
+            for found in self._found
+        ]
+        levels = zip(*(root.split("/") for root in roots), strict=False)
+        depth = sum(1 for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, levels))
+        limit = self._max_record_size
+        return [
+            Entry(*entry[:3], sidecar, limit, {**_partition(entry.location, depth), **entry.partition}, entry.logged)
+            for entry, sidecar in zip(entries, sidecars, strict=True)
+        ]
 
     @property
     def searches(self) -> list[Search]:
@@ -191,19 +222,14 @@ class Listing:
 
     def _list(self) -> None:
         self._found = list(ordered_map(lambda source: _find(source, self._suffix), self._sources, self.concurrency))
-        entries = [entry for found in self._found for entry in found.entries]
-        sidecars = sidecars_for([(entry.location, entry.name) for entry in entries], self._index, self.resolver)
-        roots = [
-            (found.search.root if found.search else found.source.beside()).path.split("/") for found in self._found
-        ]
-        depth = sum(1 for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, zip(*roots, strict=False)))
-        self.entries = [
-            Entry(*entry[:3], sidecar, self._max_record_size, entry.partition or _partition(entry.location, depth))
-            for entry, sidecar in zip(entries, sidecars, strict=True)
-        ]
-        self.problems: list[Exception] = []
-        folders = self.folders(with_link_targets=True) if self._to_change or self.searches or len(entries) > 1 else {}
+        self._sources = [found.snapshot or source for found, source in zip(self._found, self._sources, strict=True)]
+        self.snapshot = self._found[0].snapshot if len(self._found) == 1 else None
+        vars(self).pop("entries", None)
+        loose = sum(not entry.logged for found in self._found for entry in found.entries)
+        is_checked = not self.snapshot and (self._to_change or self.searches or loose > 1)
+        folders = self.folders(with_link_targets=True) if is_checked else {}
         self._records = list(ordered_map(CommitRecords, folders, self.concurrency))
+        self.problems: list[Exception] = [*self._searched_datasets()]
         self._sorted_names = {id(found): sorted(found.files) for found in self.searches}
         intents = {
             intent.id: intent for records in self._records for intent in records.intents(folders[records.folder])
@@ -219,13 +245,58 @@ class Listing:
         ]
         self.problems += lost or problems
 
+    def _searched_datasets(self) -> Iterator[Exception]:
+        """A search sees retired shards, and misses new ones."""
+        marked = [records.folder for records in self._records if MARKER in records.files]
+        for found in self._found:
+            if files := found.search:
+                inside = (folder for folder in marked if f"{folder.path}/".startswith(f"{files.root.path}/"))
+                reached = (folder for folder in inside if folder == files.root or _has_any(files, folder))
+                if root := root_within(files) or next(filter(None, map(marked_root, reached)), None):
+                    yield search_error(found.source, root)
+
+
+def entries_of(root: Location, shards: Iterable[LoggedShard]) -> list[Entry]:
+    """A dataset's shards, with no request."""
+    entries = []
+    for shard in shards:
+        name = posixpath.join(shard.partition, shard.path.rpartition("/")[2])
+        name = name if shard.path.startswith(DATASET_FOLDER) else shard.path
+        partition = partition_of(name) if shard.partition else {}
+        entries.append(Entry(root.below(shard.path), FileInfo(shard.size, None), name, None, None, partition, shard))
+    return entries
+
+
+def _source_of(item: Any, resolver: Resolver, version: int | None) -> Location | Entry | Snapshot:
+    if isinstance(item, Versioned):
+        return item.at(version)
+    source = item if isinstance(item, Entry | Snapshot) else resolver.locate(item)
+    if version is None:
+        return source
+    if not (place := _place_of(source)).path or stat_file(place):
+        raise ValueError(f"{place.url} is one file, and only a dataset has versions")
+    return Snapshot.open(place, version)
+
+
+def _place_of(source: Location | Entry | Snapshot) -> Location:
+    return source.location if isinstance(source, Entry) else source.log.root if isinstance(source, Snapshot) else source
+
+
+def _has_any(found: Search, folder: Location) -> bool:
+    way = f"{found.root.way_to(folder)}/"
+    return any(name.startswith(way) for name in found.files)
+
 
 def _partition(shard: Location, depth: int) -> Partition:
     return partition_of("/".join(shard.path.split("/")[depth:])) if "=" in shard.path else {}
 
 
-def _find(source: Location | Entry, suffix: str) -> _Found:
+def _find(source: Location | Entry | Snapshot, suffix: str) -> _Found:
+    if isinstance(source, Snapshot):
+        return _Found(source.log.root, snapshot=source)
     if isinstance(source, Entry):
+        if source.logged:
+            return _Found(source.location, [source])
         return _Found(
             source.location,
             [source._replace(info=source.location.store.stat(source.location) if source.location.path else None)],
@@ -234,6 +305,10 @@ def _find(source: Location | Entry, suffix: str) -> _Found:
         return _Found(source, [Entry(source, None)])
     if info := stat_file(source):
         return _Found(source, [Entry(source, info)])
+    if not glob.has_magic(source.path) or is_listable_folder(source):
+        with contextlib.suppress(PermissionError):  # A search then says what is wrong.
+            if snapshot := Snapshot.find(source):
+                return _Found(snapshot.log.root, snapshot=snapshot)
     found = _Found(source)
     try:
         spec = _SPEC.fullmatch(source.path)

@@ -38,20 +38,22 @@ class Reader(Sequence[bytes]):
 
     `index` is True (the sidecar), False, a URL or folder, or a file object. A shard with no index is scanned once, in
     memory. A reader can be shared by threads, pickled, and used after a fork. It reads each shard as it was on
-    opening, and raises `ConflictError` if one is replaced.
+    opening, and raises `ConflictError` if one is replaced. A dataset is read at `version`, by default the latest.
     """
 
     def __init__(
         self,
         src: Sources,
         *,
+        version: int | None = None,
         index: IndexOption = True,
         max_record_size: int | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
-        self._shards = ShardSequence(Listing(src, Resolver(storage_options, filesystem), index, max_record_size))
-        self._positions = range(self._shards.ends[-1])
+        resolver = Resolver(storage_options, filesystem)
+        self._shards = ShardSequence(Listing(src, resolver, index, max_record_size, version=version))
+        self._positions = range(self._shards.count)
         self._is_view = False
 
     def __len__(self) -> int:
@@ -125,6 +127,11 @@ class Reader(Sequence[bytes]):
             first += records
 
     @property
+    def version(self) -> int | None:
+        """The version of the dataset that it reads, and None for any other source."""
+        return self._shards.snapshot.header.version if self._shards.snapshot else None
+
+    @property
     def fingerprint(self) -> str:
         """A digest of which records these are. It survives a copy of the files, and changes when they do."""
         return fingerprint_of(self, with_content=True)
@@ -134,9 +141,9 @@ class Reader(Sequence[bytes]):
         """The shards that hold these records, in order. Needs no I/O, and does not change as the reader is used."""
         extents = []
         for shard, records in self._shares():
-            found, store = shard.summary, shard.source.location.store
+            found, store = shard.summary, shard.entry.location.store
             # A scanned shard gains its restart points only once someone seeks in it.
-            gains_points = found.chunks and not (shard.stored or found.layout.has_own_chunks)
+            gains_points = found.chunks and not (found.layout.has_own_chunks or shard.entry.logged or shard.stored)
             forward = found.layout.is_forward_only or bool(gains_points)
             chunk_size = found.raw_size // found.chunks if found.chunks and not forward else 0
             sizes = found.raw_size // found.records, chunk_size
@@ -158,7 +165,9 @@ class Reader(Sequence[bytes]):
         shards, positions = self._shards.all, self._positions
         more = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
         view = f"[{positions.start}:{positions.stop}:{positions.step}]" if self._is_view else ""
-        return f"<tfrfs.Reader {shards[0].url!r}{more}, {self._shards.ends[-1]} records>{view}"
+        snapshot = self._shards.snapshot
+        name = f"{snapshot.log.root.url!r} at version {self.version}" if snapshot else f"{shards[0].url!r}{more}"
+        return f"<tfrfs.Reader {name}, {self._shards.ends[-1]} records>{view}"
 
     def _shares(self) -> list[tuple[Shard, int]]:
         """The shards that hold any of these records, in the records' order, and how many."""

@@ -8,13 +8,13 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import Any
 
-from tfrfs.errors import BadIndexError, ConflictError, CorruptError, warn
+from tfrfs.errors import BadIndexError, ConflictError, CorruptError, MissingShardError, warn
 from tfrfs.format.frames import Block
 from tfrfs.format.index import EDGE, Index, Summary
 from tfrfs.format.scan import Progress
 from tfrfs.index.building import index_by_scan, with_restart_points
 from tfrfs.index.sidecar import StoredIndex
-from tfrfs.parallel import ordered_map, usable_cores
+from tfrfs.parallel import lazy_property, ordered_map, usable_cores
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.seeker import Seeker
 from tfrfs.storage import retry
@@ -30,6 +30,12 @@ _STALE = "was made for other content: the shard has changed, or is damaged"
 def open_source(entry: Entry, info: FileInfo | None = None) -> Source:
     """Open the listed version, or raise ConflictError."""
     location, listed = entry.location, entry.info
+    if entry.logged:
+        try:
+            return location.open()
+        except FileNotFoundError:
+            reason = "this shard of the dataset has gone: if a vacuum took it, open a later version"
+            raise MissingShardError(location.url, reason) from None
     try:
         if listed and listed.size is not None and listed.size <= EDGE * location.store.is_remote:
             # So small a file needs no read, which is what would show that it has changed.
@@ -43,6 +49,10 @@ def open_source(entry: Entry, info: FileInfo | None = None) -> Source:
         raise ConflictError(location.url, "the file was replaced or deleted after it was listed") from None
 
 
+def not_as_logged(entry: Entry) -> CorruptError:
+    return CorruptError(entry.location.url, 0, 0, "it is not what the dataset's log lists: it was changed or damaged")
+
+
 def cannot_seek(entry: Entry) -> OSError:
     return io.UnsupportedOperation(f"{entry.location.url} cannot seek: stream it with tfrfs.read")
 
@@ -53,16 +63,40 @@ class Shard:
     summary: Summary
 
     def __init__(self, entry: Entry) -> None:
-        """Reads three small ranges at most. If there is no `stored` index, `scan` must follow."""
+        """Reads three small ranges at most. If there is no `stored` index, `scan` must follow.
+
+        A dataset's shard has its summary from the log, and is opened, and scanned if need be, when it is first read.
+        """
         if entry.is_stream():
             raise cannot_seek(entry)
-        self.entry, self.url, self.source = entry, entry.location.url, open_source(entry)
+        self.entry, self.url = entry, entry.location.url
         self.first = 0
         self.seeker: Seeker | None = None
         self._scanned: bytes | None = None
+        if entry.logged:
+            self.summary = entry.logged.summary
+            return
+        self.source = open_source(entry)
         self.stored = self._matching_index()
         if self.stored:
             self.summary = self.stored.summary
+
+    @lazy_property
+    def source(self) -> Source:
+        return open_source(self.entry)
+
+    @lazy_property
+    def stored(self) -> StoredIndex | None:
+        self.source  # noqa: B018  (A shard that has gone is reported before its index is sought.)
+        if stored := self._matching_index():
+            self._require_logged(stored.summary)
+        # If something has touched the shard since it was indexed, a scan shows whether it is still the same.
+        return stored if stored and stored.is_current(self.source) is not False else None
+
+    def close(self) -> None:
+        self.seeker = None
+        if "source" in vars(self):
+            self.source.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"seeker": None}
@@ -88,13 +122,26 @@ class Shard:
             return self.seeker
         if self.stored and (index := self._load_stored(self.stored)):
             return Seeker(self.source, index, self.stored.sidecar, self.entry.max_record_size)
+        if self._scanned is None:
+            self.scan()
         assert self._scanned is not None
         if for_seeking:
             self._keep(with_restart_points(self.source, self._scanned))
         return Seeker(self.source, Index.decode(self._scanned), None, self.entry.max_record_size)
 
     def _keep(self, index: bytes) -> None:
-        self._scanned, self.summary = index, Summary.decode(index, len(index))
+        summary = Summary.decode(index, len(index))
+        if self.entry.logged:
+            self._require_logged(summary)
+        self._scanned, self.summary = index, self.summary if self.entry.logged else summary
+
+    def _require_logged(self, found: Summary) -> None:
+        logged = self.summary
+        is_comparable = found.layout.has_own_chunks == logged.layout.has_own_chunks and found.content is not None
+        if (found.records, found.fingerprint) != (logged.records, logged.fingerprint) or (
+            is_comparable and found.content != logged.content
+        ):
+            raise not_as_logged(self.entry)
 
     def _load_stored(self, stored: StoredIndex) -> Index | None:
         if self._scanned:
@@ -138,24 +185,34 @@ class ShardSequence:
     """The shards of one listing, numbered through. Keeps a bounded amount of their indexes loaded."""
 
     def __init__(self, listing: Listing, progress: Progress = None, *, skip_streams: bool = False) -> None:
-        self.concurrency = listing.concurrency
+        self.concurrency, self.snapshot = listing.concurrency, listing.snapshot
+        self.closed = False
+        self._loaded: deque[tuple[Shard, int]] = deque()
+        self._weight = 0
+        if listing.snapshot:  # Its log has the count, and the list of its shards can wait.
+            self._listing, self.count = listing, listing.snapshot.header.records
+            self.is_remote = listing.snapshot.log.root.store.is_remote
+            return
         opened: dict[object, Shard] = {}
         for attempt in range(LISTINGS):
             entries = [entry for entry in listing.entries if not (skip_streams and entry.is_stream())]
             try:
-                self.all = self._open(listing, entries, opened, progress)
+                self.all = _numbered(self._open(listing, entries, opened, progress))
                 break
             except ConflictError:
                 if attempt == LISTINGS - 1:
                     raise
             listing.refresh()
         self.is_remote = any(entry.location.store.is_remote for entry in entries)
-        self.ends = list(itertools.accumulate(shard.summary.records for shard in self.all))
-        for shard, end in zip(self.all, self.ends, strict=True):
-            shard.first = end - shard.summary.records
-        self.closed = False
-        self._loaded: deque[tuple[Shard, int]] = deque()
-        self._weight = 0
+        self.count = sum(shard.summary.records for shard in self.all)
+
+    @lazy_property
+    def all(self) -> list[Shard]:
+        return _numbered([Shard(entry) for entry in self._listing.entries])
+
+    @lazy_property
+    def ends(self) -> list[int]:
+        return [shard.first + shard.summary.records for shard in self.all]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loaded": deque(), "_weight": 0}
@@ -198,9 +255,8 @@ class ShardSequence:
     def close(self) -> None:
         self.closed = True
         self._loaded.clear()
-        for shard in self.all:
-            shard.seeker = None
-            shard.source.close()
+        for shard in vars(self).get("all", ()):
+            shard.close()
 
     def _open(
         self, listing: Listing, entries: list[Entry], ready: dict[object, Shard], progress: Progress
@@ -210,7 +266,7 @@ class ShardSequence:
         pending = [(key, entry) for key, entry in zip(keys, entries, strict=True) if key not in ready]
         unsure: list[tuple[object, Shard]] = []
         for key, shard in ordered_map(lambda job: (job[0], Shard(job[1])), pending, self.concurrency):
-            if shard.stored and shard.stored.is_current(shard.source) is not False:
+            if shard.entry.logged or (shard.stored and shard.stored.is_current(shard.source) is not False):
                 ready[key] = shard
             else:
                 unsure.append((key, shard))
@@ -226,6 +282,12 @@ class ShardSequence:
 
         deque(ordered_map(settle, unsure, listing.scan_threads(shard.entry for _, shard in unsure)), maxlen=0)
         return [ready[key] for key in keys]
+
+
+def _numbered(shards: list[Shard]) -> list[Shard]:
+    for before, shard in itertools.pairwise(shards):
+        shard.first = before.first + before.summary.records
+    return shards
 
 
 def blocks_of(runs: Iterable[tuple[Seeker, int, int]], remote: bool) -> Generator[Block, None, None]:

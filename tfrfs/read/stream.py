@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tfrfs.errors import BadIndexError, ConflictError
 from tfrfs.format.codecs import Anatomy
 from tfrfs.format.frames import Block, stated_length
-from tfrfs.format.index import EDGE, Index
+from tfrfs.format.index import EDGE, Fingerprint, Index
 from tfrfs.format.members import parse_member
 from tfrfs.format.parser import Hints
 from tfrfs.format.scan import OnCorrupt, Progress, scan
@@ -21,7 +21,7 @@ from tfrfs.index.sidecar import IndexOption, StoredIndex
 from tfrfs.parallel import lazy_property, ordered_map, until_failure, usable_cores
 from tfrfs.read.ahead import BlocksAhead
 from tfrfs.read.listing import Entry, Listing, Sources
-from tfrfs.read.shard import LISTINGS, open_source
+from tfrfs.read.shard import LISTINGS, not_as_logged, open_source
 from tfrfs.storage.base import FileInfo
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
@@ -37,6 +37,7 @@ _WORTH_A_THREAD = 32 << 10
 def read(
     src: Sources,
     *,
+    version: int | None = None,
     on_corrupt: OnCorrupt = None,
     max_record_size: int | None = None,
     index: IndexOption = True,
@@ -47,14 +48,17 @@ def read(
 
     Every valid record before any damage is yielded, and then `CorruptError` is raised. With `on_corrupt`, the error is
     passed to it instead, and reading resumes at the next valid record. An index, if there is one, serves only to
-    go faster, to notice truncation and to step over damage exactly.
+    go faster, to notice truncation and to step over damage exactly. A dataset is read at `version`, by default the
+    latest.
     """
-    return Records.of(stream(Listing(src, Resolver(storage_options, filesystem), index, max_record_size), on_corrupt))
+    listing = Listing(src, Resolver(storage_options, filesystem), index, max_record_size, version=version)
+    return Records.of(stream(listing, on_corrupt))
 
 
 def read_blocks(
     src: Sources,
     *,
+    version: int | None = None,
     on_corrupt: OnCorrupt = None,
     max_record_size: int | None = None,
     index: IndexOption = True,
@@ -62,7 +66,8 @@ def read_blocks(
     filesystem: Any = None,
 ) -> Generator[Block, None, None]:
     """`read`, a block at a time. No block is empty or spans two shards."""
-    return stream(Listing(src, Resolver(storage_options, filesystem), index, max_record_size), on_corrupt)
+    listing = Listing(src, Resolver(storage_options, filesystem), index, max_record_size, version=version)
+    return stream(listing, on_corrupt)
 
 
 def stream(
@@ -194,6 +199,10 @@ class ShardStream:
         anatomy: Anatomy | None = None,
         reframe: bool = False,
     ) -> Generator[Block, None, None]:
+        if (logged := self.entry.logged) and not self._is_as_logged(logged.summary.fingerprint):
+            if not on_corrupt:
+                raise not_as_logged(self.entry)
+            on_corrupt(not_as_logged(self.entry))
         index, hints = (self.guide, None) if on_corrupt else (None, self._hints())
         limit, partition = self.entry.max_record_size, self.entry.partition
         blocks = scan(
@@ -220,6 +229,16 @@ class ShardStream:
             with contextlib.suppress(BadIndexError, ConflictError, FileNotFoundError):
                 return self._stored.load()
         return None
+
+    def _is_as_logged(self, expected: Fingerprint) -> bool:
+        """A shard that is only cut short gives its valid records first."""
+        size, head = self.source.size, self.source.head
+        if expected.is_cut_to(size, head):
+            self._truncation = (
+                self._truncation or f"truncated: it has {size:,} of the {expected.size:,} bytes committed"
+            )
+            return True
+        return Fingerprint.of(size, head, b"")[:2] == expected[:2]
 
     def _hints(self) -> Hints | None:
         """Record lengths straight from a local index, a block's worth at a time. That saves searching for frames."""

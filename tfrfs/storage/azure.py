@@ -5,7 +5,7 @@ import contextlib
 import datetime
 import errno
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
 from xml.etree import ElementTree
@@ -25,6 +25,7 @@ from tfrfs.storage.retry import TransientError, retrying, status_error
 
 _LONGEST_REQUEST = 600  # Seconds. The SDK's read timeout does not cover a server that takes no more of a body.
 _VERSION_QUERY = "?versionid="
+_HNS = "x-ms-is-hns-enabled"
 _DONE = {"PUT": 201, "DELETE": 202}
 # Any commit to a blob discards the blocks that other writers have staged for it, which makes their lists invalid.
 _LOST_RACE = "ConditionNotMet", "TargetConditionNotMet", "BlobAlreadyExists", "InvalidBlockList"
@@ -96,14 +97,22 @@ class AzureStore(BucketStore):
         page = self.document(container, {name: value for name, value in query.items() if value}, "EnumerationResults")
         found: Listing = {}
         for entry in page.iterfind("Blobs/*"):
-            name = entry.findtext("Name", "")
-            path = f"{container}/{name if entry.find('Name[@Encoded]') is None else unquote(name)}"
+            path = _path_of(container, entry)
             if path.endswith("/") or _marks_folder({key.tag: key.text or "" for key in entry.iterfind("Metadata/*")}):
                 found[f"{path.removesuffix('/')}/"] = None
             else:
                 size, etag = entry.findtext("Properties/Content-Length", ""), entry.findtext("Properties/Etag", "")
                 found[path] = FileInfo(int(size), etag.strip('"'))
         return found, page.findtext("NextMarker")
+
+    def old_versions(self, folder: str) -> list[tuple[str, str]]:
+        container, _, start = f"{folder.rstrip('/')}/".partition("/")
+        # An account with a hierarchical namespace has no versions, and refuses to list them.
+        with contextlib.suppress(OSError):
+            return list(self._old_blobs(container, start, "deleted,snapshots,versions"))
+        if self.request("HEAD", container, {"restype": "account", "comp": "properties"}).headers.get(_HNS) != "true":
+            raise PermissionError(errno.EACCES, "old versions cannot be listed", self.url_of(folder))
+        return list(self._old_blobs(container, start, "deleted"))
 
     def document(self, path: str, query: Mapping[str, Any], root: str) -> ElementTree.Element:
         def fetch() -> ElementTree.Element:
@@ -157,6 +166,21 @@ class AzureStore(BucketStore):
         empty = {path for path, info in found.items() if info and not info.size}
         folders = {path[: slash.start()] for path in found if empty for slash in re.finditer("/", path)}
         return {path: info for path, info in found.items() if not (path in empty and path in folders)}
+
+    def _old_blobs(self, container: str, prefix: str, include: str) -> Iterator[tuple[str, str]]:
+        query = {"restype": "container", "comp": "list", "include": include, "prefix": prefix}
+        while True:
+            page = self.document(container, query, "EnumerationResults")
+            for entry in page.iterfind("Blobs/Blob"):
+                if snapshot := entry.findtext("Snapshot"):
+                    yield _path_of(container, entry), f"?snapshot={snapshot}"
+                elif (version := entry.findtext("VersionId")) and entry.findtext("IsCurrentVersion") != "true":
+                    yield _path_of(container, entry), _VERSION_QUERY + version
+                elif entry.findtext("Deleted") == "true":
+                    yield _path_of(container, entry), ""
+            if not (marker := page.findtext("NextMarker")):
+                return
+            query["marker"] = marker
 
     def _download(self, location: Location, start: int, stop: int, expect: Expect) -> tuple[Reply, int]:
         """What there is of a range, and the size of the blob."""
@@ -219,6 +243,11 @@ async def _send(client: Any, request: HttpRequest, timeouts: dict[str, float]) -
         finally:
             await response.close()
     return Reply(response.status_code, response.headers, body)
+
+
+def _path_of(container: str, entry: ElementTree.Element) -> str:
+    name = entry.findtext("Name", "")
+    return f"{container}/{name if entry.find('Name[@Encoded]') is None else unquote(name)}"
 
 
 def _marks_folder(metadata: Mapping[str, str]) -> bool:

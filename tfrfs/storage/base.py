@@ -17,6 +17,7 @@ from tfrfs.parallel import lazy_property, ordered_map
 from tfrfs.storage.write_ids import WriteId
 
 SIDE_FOLDER = ".tfrfs"
+DATASET_FOLDER = ".tfrfs-dataset"  # Not in the side folder, all of which can be made again.
 
 _NAME_IN_TEMPORARY = 200  # Bytes. With the id and the suffix, that stays within 255.
 _OPENINGS = 5
@@ -161,6 +162,7 @@ class Store(abc.ABC):
     is_remote = False  # Whether a request is slow, so that few large ones beat many small ones.
     has_locks = False  # Whether `lock` keeps other writers out.
     has_buckets = False  # Whether a path's first part names a bucket.
+    creates_exclusively = False  # Whether only one of several writers who expect "absent" should succeed.
 
     @abc.abstractmethod
     def stat(self, location: Location) -> FileInfo:
@@ -186,6 +188,10 @@ class Store(abc.ABC):
         self.remove(location)
         return stage.version
 
+    def link(self, location: Location, target: Location) -> bool:
+        """Give a file a second name, and return False where that cannot be done."""
+        return False
+
     def lock(self, location: Location) -> contextlib.AbstractContextManager[object]:
         """Keep other writers of this file out, once any append that crashed is rolled back."""
         return contextlib.nullcontext()
@@ -198,6 +204,16 @@ class Store(abc.ABC):
         """Every file below `folder` by path, and none if it is missing. Side folders below it may be left out."""
         return {}
 
+    def first_files(self, folder: str) -> dict[str, FileInfo | None] | None:
+        """A few of a folder's files, likely the first by name. None where that costs as much as listing them all."""
+        return None
+
+    def old_versions(self, folder: str) -> list[tuple[str, str]]:
+        """The replaced and deleted files below `folder` that the store still keeps: each path, and a query that
+        names the version. Raises PermissionError if the store will not say.
+        """
+        return []
+
     def glob(self, pattern: str) -> dict[str, FileInfo | None]:
         """Every match by path. Those of folders end in a slash."""
         return {}
@@ -208,8 +224,11 @@ class Store(abc.ABC):
     def remove_empty_folders(self, folder: str, root: str) -> None:  # noqa: B027
         """Where folders outlive their files, delete this one and those above it, below `root`, that are empty."""
 
-    def abort_uploads(self, folder: Location) -> list[str]:
-        """Abort the unfinished uploads, which no listing shows, that failed writes left below a folder. Gives URLs."""
+    def abort_uploads(self, folder: Location, is_abandoned: Callable[[str], bool] | None = None) -> list[str]:
+        """Abort the unfinished uploads, which no listing shows, that failed writes left below a folder. Gives URLs.
+
+        `is_abandoned` judges each by its path, in place of the rule for staged files.
+        """
         return []
 
     def has_sidecar(self, location: Location) -> bool:

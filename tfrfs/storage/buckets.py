@@ -22,6 +22,7 @@ LABEL = "tfrfs-label"
 Listing: TypeAlias = dict[str, FileInfo | None]  # By path. Those of folders end in a slash.
 
 _REMEMBERED = 4096
+_FIRST_FILES = 4  # Room for the markers of folders.
 _LITERAL = re.compile(r"(?:\[[*?[]\]|[^*?[])*")
 
 
@@ -38,6 +39,8 @@ class BucketStore(AsyncStore):
 
     It remembers the details that recent replies gave, only so that a write can inherit them without a request.
     """
+
+    creates_exclusively = True
 
     def __init__(self, fs: Any) -> None:
         super().__init__(fs)
@@ -106,6 +109,13 @@ class BucketStore(AsyncStore):
     def files_under(self, folder: str) -> Listing:
         found = self._list(folder.rstrip("/") + "/", deep=True)
         return {path: info for path, info in found.items() if not path.endswith("/")}
+
+    def first_files(self, folder: str) -> Listing | None:
+        if not self.lists_any_prefix(folder):  # A directory bucket lists in no order.
+            return None
+        with contextlib.suppress(FileNotFoundError):
+            return next(filter(None, self._pages(folder.rstrip("/") + "/", deep=False, most=_FIRST_FILES)), {})
+        return {}
 
     def is_folder(self, path: str) -> bool:
         try:

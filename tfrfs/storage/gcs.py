@@ -95,6 +95,25 @@ class GcsStore(BucketStore):
             found[f"{bucket}/{item['name']}"] = None if item["name"].endswith("/") else details_in(item).info
         return found, reply.get("nextPageToken")
 
+    def old_versions(self, folder: str) -> list[tuple[str, str]]:
+        bucket, _, key = f"{folder.rstrip('/')}/".partition("/")
+        found = []
+        for kind, field in (("versions", "timeDeleted"), ("softDeleted", "softDeleteTime")):
+            query: dict[str, Any] = {"prefix": key or None, kind: "true", "pageToken": None}
+            while True:
+                try:
+                    reply = self.request("GET", self.address(bucket), self.url_of(folder), query=query)
+                except OSError as error:
+                    if kind == "softDeleted" and error.errno == errno.EINVAL:  # The bucket has no such policy.
+                        break
+                    raise
+                old = (item for item in reply.get("items", ()) if field in item)
+                found += [(f"{bucket}/{item['name']}", f"#{item['generation']}") for item in old]
+                query["pageToken"] = reply.get("nextPageToken")
+                if not query["pageToken"]:
+                    break
+        return found
+
     def identity(self, path: str) -> Hashable:
         return GcsStore, gcs_client.endpoint_of(self.fs), path
 

@@ -93,6 +93,8 @@ def _refusal(fs: Any, reply: Reply, sent: dict[str, str], url: str) -> OSError:
     credentials, retry_after = fs.credentials.credentials, reply.headers.get("Retry-After")
     if reply.status == 412:
         return PreconditionFailed()
+    if reply.status == 400:
+        return OSError(errno.EINVAL, f"HTTP 400 {reply.excerpt()}", url)
     if reply.status == 409:  # Another request changed the object meanwhile.
         return TransientError(errno.EIO, f"HTTP 409 {reply.excerpt()}", url, retry_after)
     if reply.status == 401 and _is_renewable(credentials):

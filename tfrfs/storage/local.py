@@ -25,6 +25,7 @@ class LocalStore(Store):
     """
 
     has_locks = locks.HAS_LOCKS
+    creates_exclusively = True
 
     def stat(self, location: Location) -> FileInfo:
         path = location.path
@@ -129,6 +130,16 @@ class LocalStore(Store):
             with after_publishing(target):
                 self.remove(location)
             return stage.version
+
+    def link(self, location: Location, target: Location) -> bool:
+        if not isinstance(location.store, LocalStore):
+            return False
+        try:
+            side_folder.make_folder(os.path.dirname(target.path))
+            os.link(_real(location.path), target.path)
+        except OSError:  # Another disk, or one with no links. Any other cause shows again in the copy.
+            return False
+        return True
 
     def files_under(self, folder: str) -> dict[str, FileInfo | None]:
         def fail(error: OSError) -> None:

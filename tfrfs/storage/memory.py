@@ -27,7 +27,7 @@ if hasattr(os, "register_at_fork"):
 class MemoryStore(FsspecStore):
     """Every change is one assignment under one lock. A file's write id and label are attributes of its object."""
 
-    has_locks = True
+    has_locks = creates_exclusively = True
 
     @property
     def fs(self) -> Any:

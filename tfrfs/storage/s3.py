@@ -6,7 +6,7 @@ import errno
 import math
 import re
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -22,6 +22,7 @@ from tfrfs.storage.s3_upload import S3Upload, attributes_in, precondition, stran
 
 _VERSION_QUERY = "?versionId="
 _STAGED = re.compile(rf"/{re.escape(SIDE_FOLDER)}/.*({write_ids.PATTERN})\.tmp$")
+_LISTINGS = "list_objects_v2", "list_multipart_uploads", "list_object_versions"
 _FOLDER_TYPES = ("application/x-directory", "httpd/unix-directory")
 
 
@@ -47,7 +48,7 @@ class S3Store(BucketStore):
 
     def request_once(self, method: str, path: str, **parameters: Any) -> dict[str, Any]:
         bucket, key = self.split(path)
-        name = {"Bucket": bucket, "Prefix" if method in ("list_objects_v2", "list_multipart_uploads") else "Key": key}
+        name = {"Bucket": bucket, "Prefix" if method in _LISTINGS else "Key": key}
         return self.run(s3_client.call, self.fs, method, self.url_of(path), name | parameters)
 
     def split(self, path: str) -> tuple[str, str]:
@@ -108,7 +109,7 @@ class S3Store(BucketStore):
         self.remember(location, None)
         self.forget(location.path)
 
-    def abort_uploads(self, folder: Location) -> list[str]:
+    def abort_uploads(self, folder: Location, is_abandoned: Callable[[str], bool] | None = None) -> list[str]:
         """Abort the multipart uploads that failed writes left below a folder, and return their URLs.
 
         An upload does not say who began it. So these are the uploads of staged files whose writer is not known to run,
@@ -125,7 +126,7 @@ class S3Store(BucketStore):
         aborted = [upload.location.url for upload in ours]
         with contextlib.suppress(PermissionError, FileNotFoundError):
             for path, upload_id, _ in self.pending_uploads(prefix):
-                if (staged := _STAGED.search(path)) and not write_ids.is_running(staged[1]):
+                if (is_abandoned or _is_abandoned)(path):
                     self.abort_upload(path, upload_id)
                     aborted.append(self.url_of(path))
         return aborted
@@ -160,6 +161,30 @@ class S3Store(BucketStore):
         if reply.get("IsTruncated") and reply.get("NextContinuationToken") in (None, "", token):
             raise OSError(errno.EIO, "the listing is cut short, with no way to go on", self.url_of(prefix))
         return found, reply["NextContinuationToken"] if reply.get("IsTruncated") else None
+
+    def old_versions(self, folder: str) -> list[tuple[str, str]]:
+        prefix, bucket = f"{folder.rstrip('/')}/", self.split(folder)[0]
+        found: list[tuple[str, str]] = []
+        markers: dict[str, Any] = {}
+        try:
+            while True:
+                reply = self.request("list_object_versions", prefix, **markers)
+                old = (item for item in reply.get("Versions", ()) if not item["IsLatest"])
+                found += [(f"{bucket}/{item['Key']}", _VERSION_QUERY + item["VersionId"]) for item in old]
+                following = {name: reply.get(f"Next{name}") for name in ("KeyMarker", "VersionIdMarker")}
+                if not reply.get("IsTruncated"):
+                    return found
+                if following == markers:
+                    raise OSError(errno.EIO, "the listing is cut short, with no way to go on", self.url_of(prefix))
+                markers = following
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.ENOSYS):
+                raise
+            # A bucket that has never had versioning names no version of any object.
+            sample = next((path for path, info in self.list_page(prefix, True, None, 1000)[0].items() if info), None)
+            if sample and "VersionId" not in self._details(sample).attributes:
+                return []
+            raise PermissionError(errno.EACCES, error.strerror, self.url_of(prefix)) from None
 
     def lists_any_prefix(self, folder: str) -> bool:
         return not self.split(folder)[0].endswith("--x-s3")  # A directory bucket.
@@ -211,3 +236,7 @@ class S3Store(BucketStore):
                 self.request("delete_object", location.path, VersionId=version_id)
                 return True
         return False
+
+
+def _is_abandoned(path: str) -> bool:
+    return bool((staged := _STAGED.search(path)) and not write_ids.is_running(staged[1]))

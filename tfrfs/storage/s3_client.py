@@ -57,6 +57,7 @@ _NEEDED = {
     "create_multipart_upload": {"UploadId"},
     "upload_part_copy": {"ETag"},
     "get_object_tagging": {"TagSet"},
+    "list_object_versions": {"IsTruncated"},
     "list_objects_v2": {"KeyCount", "IsTruncated"},
 }
 _SECONDS_TO_COPY = 300

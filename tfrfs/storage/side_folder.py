@@ -11,7 +11,7 @@ import sys
 import time
 
 from tfrfs.storage import permissions
-from tfrfs.storage.base import SIDE_FOLDER
+from tfrfs.storage.base import DATASET_FOLDER, SIDE_FOLDER
 
 BINARY = getattr(os, "O_BINARY", 0)
 # For a name that another user may have made a symbolic link, or a pipe on which `open` would wait.
@@ -51,7 +51,7 @@ def create(path: str, mode: int) -> int:
 
 def make_folder(folder: str) -> None:
     """Make any folder, with its parents, unless it is there."""
-    parent, is_side = os.path.dirname(folder), holds(f"{folder}/")
+    parent, is_side = os.path.dirname(folder), holds(f"{folder}/") or f"/{DATASET_FOLDER}/" in f"{folder}/"
     if holds(folder):
         make_folder(parent)
     try:

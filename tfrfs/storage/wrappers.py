@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tfrfs.storage.base import Expect, FileInfo, Location, Source, Stage, Store, Traits
@@ -15,6 +15,7 @@ class WrapperStore(Store):
         self.inner = inner
         self.concurrency, self.is_remote = inner.concurrency, inner.is_remote
         self.has_locks, self.has_buckets = inner.has_locks, inner.has_buckets
+        self.creates_exclusively = inner.creates_exclusively
 
     def unwrap(self, location: Location) -> Location:
         return dataclasses.replace(location, store=self.inner) if location.store is self else location
@@ -44,6 +45,12 @@ class WrapperStore(Store):
     def files_under(self, folder: str) -> dict[str, FileInfo | None]:
         return self.inner.files_under(folder)
 
+    def first_files(self, folder: str) -> dict[str, FileInfo | None] | None:
+        return self.inner.first_files(folder)
+
+    def old_versions(self, folder: str) -> list[tuple[str, str]]:
+        return self.inner.old_versions(folder)
+
     def glob(self, pattern: str) -> dict[str, FileInfo | None]:
         return self.inner.glob(pattern)
 
@@ -53,8 +60,8 @@ class WrapperStore(Store):
     def remove_empty_folders(self, folder: str, root: str) -> None:
         self.inner.remove_empty_folders(folder, root)
 
-    def abort_uploads(self, folder: Location) -> list[str]:
-        return self.inner.abort_uploads(self.unwrap(folder))
+    def abort_uploads(self, folder: Location, is_abandoned: Callable[[str], bool] | None = None) -> list[str]:
+        return self.inner.abort_uploads(self.unwrap(folder), is_abandoned)
 
     def has_sidecar(self, location: Location) -> bool:
         return self.inner.has_sidecar(self.unwrap(location))

@@ -128,7 +128,7 @@ class Commit:
         try:
             self._announce()
             self._check()
-            self._each(_put_mark, self.marks)
+            self._each(lambda mark: put_new(mark, UNFINISHED_MARK), self.marks)
             self._each(self._apply, [change for change in self.changes if not change.before])
             self._each(_drop_distant_index, self.changes)
             self.intents[0] = self.intents[0].advance(State.COMMITTED)
@@ -359,14 +359,14 @@ def _is_gone_or_equal(staged: Location, target: Location) -> bool:
         return not staged.find()
 
 
-def _put_mark(mark: Location) -> None:
+def put_new(location: Location, content: bytes) -> None:
     try:
-        mark.put([UNFINISHED_MARK], "absent")
+        location.put([content], "absent")
     except OSError as error:
         if error.errno != errno.ENOSYS:  # The server takes no preconditions.
             raise
-        mark.require("absent")
-        mark.put([UNFINISHED_MARK])
+        location.require("absent")
+        location.put([content])
 
 
 def _drop_distant_index(change: Change) -> None:

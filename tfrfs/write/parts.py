@@ -17,6 +17,7 @@ from tfrfs.format.frames import Block
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import ordered_map
 from tfrfs.read.commit_records import CommitRecords, manifest_at
+from tfrfs.read.dataset_folders import refuse_datasets, root_within, search_error
 from tfrfs.read.shard_names import some, sort_out
 from tfrfs.storage.base import Location, after_publishing, cleaning_up
 from tfrfs.storage.resolve import Resolver
@@ -52,6 +53,7 @@ class PartsJob:
     def check_destination(self, replaced: Collection[str]) -> None:
         """Fail before any work if the folder is no place for this job."""
         folder = self.folder
+        refuse_datasets([folder.below("_SUCCESS")])
         with contextlib.suppress(IsADirectoryError, PermissionError):
             if folder.find():
                 raise NotADirectoryError(errno.ENOTDIR, "is a file, and a job writes a folder of parts", folder.url)
@@ -110,6 +112,8 @@ class PartsJob:
         if self.folder.path == "/" or (self.folder.store.has_buckets and "/" not in self.folder.path):
             raise ValueError(f"{self.folder.url}: overwriting would search a whole bucket or disk: name a folder in it")
         found = search(self.folder, as_folder=True)
+        if root := root_within(found):
+            raise search_error(self.folder, root)
         prefixes = tuple(posixpath.join(place, "") for place in replaced)
         found = found._replace(files={name: info for name, info in found.files.items() if name.startswith(prefixes)})
         parts = [name for name in found.files if _PART.fullmatch(name)]

@@ -15,6 +15,7 @@ from tfrfs.format.chunks import Packing
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import ordered_map
 from tfrfs.read.commit_records import manifest_at, read_manifest
+from tfrfs.read.dataset_folders import refuse_datasets
 from tfrfs.read.listing import Entry
 from tfrfs.read.shard_names import holds_records
 from tfrfs.storage.base import FileInfo, Location, after_publishing
@@ -44,6 +45,7 @@ class ShardPattern:
         self._literals = self._template.path.split(self._token)
         root, prefix = posixpath.split(self._literals[0])
         self.root = self._template.at(root)
+        refuse_datasets([self.location(0), self.location(1)])
         self.manifest = manifest_at(self.root, prefix, self.name_of(self.location(0)))
 
     def __format__(self, spec: str) -> str:

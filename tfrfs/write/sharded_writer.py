@@ -2,12 +2,14 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from tfrfs.format.frames import Block, Offsets
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
 from tfrfs.write.commit import Commit
 from tfrfs.write.options import WriteOptions
+from tfrfs.write.output import Output
 from tfrfs.write.pattern import ShardPattern, Succession
 from tfrfs.write.sink import Sink
 
@@ -59,13 +61,7 @@ class SetWrite:
         self._start_shard()
 
     def add(self, block: Block) -> None:
-        while len(block):
-            if fitting := self._limits.fitting(block.offsets, self._output.records, self._output.raw_size):
-                self._output.add(block.cut(0, fitting))
-                block = block.cut(fitting, len(block))
-            else:
-                self._commit.close(self._output)
-                self._start_shard()
+        self._limits.deal(block, lambda: self._output, self._next_shard)
 
     def publish(self) -> None:
         self._commit.close(self._output)
@@ -73,6 +69,10 @@ class SetWrite:
 
     def abort(self) -> None:
         self._commit.abort()
+
+    def _next_shard(self) -> None:
+        self._commit.close(self._output)
+        self._start_shard()
 
     def _start_shard(self) -> None:
         target = self._succession.target(len(self.urls))
@@ -89,6 +89,15 @@ class ShardLimits:
                 raise ValueError(f"{name} must be at least 1, not {limit!r}")
         self._records = operator.index(max_records) if max_records else math.inf
         self._bytes = int(min(max_bytes or math.inf, 1 << 62))
+
+    def deal(self, block: Block, output: Callable[[], Output], end_shard: Callable[[], None]) -> None:
+        """Add a block to the open shard's `output`, and to further ones as each fills."""
+        while len(block):
+            if fitting := self.fitting(block.offsets, (shard := output()).records, shard.raw_size):
+                shard.add(block.cut(0, fitting))
+                block = block.cut(fitting, len(block))
+            else:
+                end_shard()
 
     def fitting(self, offsets: Offsets, records: int, size: int) -> int:
         """How many of the frames at `offsets` fit a shard that has this many records and bytes already."""

@@ -6,6 +6,7 @@ from typing import Any
 from tfrfs.errors import BadIndexError, ConflictError, CorruptError, NotTFRecordError
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.read.commit_records import CommitRecords
+from tfrfs.read.dataset_folders import refuse_datasets
 from tfrfs.read.listing import Entry
 from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import Shard
@@ -47,6 +48,7 @@ class Writer(Sink):
         location, self._appending = resolver.locate_shard(dst), mode == "a"
         options = WriteOptions(resolver, mode.replace("a", "x"), compression, level, chunk_size, single_member, index)
         packing, sidecar = options.packing(location.name), options.sidecar(location)
+        refuse_datasets([location])
         if not self._appending or not (existing := _find(location)):
             stage = location.store.stage(location, options.expect, Traits())
             super().__init__(location.url, ShardWrite(stage, packing, sidecar))

@@ -1,0 +1,1 @@
+"""Versioned datasets: folders of immutable shards, with a log of commits."""

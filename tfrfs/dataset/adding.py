@@ -1,0 +1,180 @@
+"""Commits that bring new records: adopting a folder's shards, appending, and replacing."""
+
+import contextlib
+import dataclasses
+import errno
+import posixpath
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tfrfs.dataset.committing import Committer, Outcome, Proposal, digest
+from tfrfs.dataset.staging import ShardName, StagedShards, Staging
+from tfrfs.errors import BadIndexError, ConflictError, MissingShardError
+from tfrfs.operations.indexing import build_index
+from tfrfs.parallel import for_each, ordered_map
+from tfrfs.read.commit_records import record_at
+from tfrfs.read.dataset_folders import MARKER, marked_root, refuse_datasets
+from tfrfs.read.dataset_log import Log
+from tfrfs.read.listing import Entry, Listing
+from tfrfs.read.log_entries import Body, Header, LoggedShard, Operation
+from tfrfs.read.shard import Shard
+from tfrfs.storage.base import Location, after_publishing
+from tfrfs.storage.resolve import Resolver
+from tfrfs.storage.search import stat_file
+from tfrfs.write.options import WriteOptions
+from tfrfs.write.sharded_writer import ShardLimits
+
+
+def adopt(committer: Committer, max_record_size: int | None = None, refuse: bool = False) -> Header:
+    """The latest version, once any shards that the folder had before it was a dataset are version 1."""
+    log = committer.log
+    latest = log.latest()
+    listing = None if latest.version else _plain_listing(log.root, max_record_size)
+    if refuse and (latest.version or listing):
+        raise log.root.refusal("absent")
+    committer.require_preconditions(latest)
+    if latest.version:
+        return latest
+    if not listing or listing.snapshot:
+        return log.latest()
+    shards = list(ordered_map(_indexed, listing.entries, listing.scan_threads()))
+    codecs = {shard.summary.codec: shard.path for shard in shards if shard.size} or {None: ""}
+    if len(codecs) > 1 or not codecs.keys() <= {None, "gzip", "zlib"}:
+        found = " and ".join(f"{path} is {codec or 'plain'}" for codec, path in codecs.items())
+        raise ValueError(
+            f"{log.root.url}: a dataset's shards are all plain, all gzip or all zlib, but {found}: run `tfrfs convert`"
+        )
+
+    def propose(latest: Header) -> Proposal:
+        if latest.version:
+            raise log.root.refusal("absent")
+        _mark(log.root, shards)
+        return Proposal(Body(shards), next(iter(codecs)))
+
+    with contextlib.suppress(FileExistsError):  # Another writer has adopted them.
+        committer.commit(Operation.ADOPT, propose, 0)
+    return log.latest()
+
+
+def begin(
+    committer: Committer, mode: str, options: WriteOptions, limits: ShardLimits, max_record_size: int | None = None
+) -> Staging:
+    """Settle a job's codec, and fail before any work if it could never be committed."""
+    if mode not in ("a", "w", "x"):
+        raise ValueError(f"mode must be 'a', 'w' or 'x', not {mode!r}")
+    root, latest = committer.log.root, adopt(committer, max_record_size, refuse=mode == "x")
+    packing = options.packing(root.name)
+    if latest.version and str(options.compression).lower() == "infer":
+        packing = dataclasses.replace(options, compression=latest.codec).packing("")
+    elif latest.version and mode == "a" and packing.codec != latest.codec:
+        advice = "leave `compression` out, or replace all its records with mode='w'"
+        raise ValueError(f"{root.url} is {latest.codec or 'plain'}, and all its shards have one codec: {advice}")
+    return Staging(root, latest.version, packing, limits, mode, bool(options.index))
+
+
+def commit_shards(
+    committer: Committer,
+    staging: Staging,
+    shards: Sequence[LoggedShard],
+    id: str | None,
+    metadata: Mapping[str, Any],
+) -> Outcome:
+    """Append or replace. The shards are deleted if they are refused or not needed, and never if that is in doubt."""
+    log, mode = committer.log, staging.mode
+    if not shards and (mode != "a" or not staging.since):  # Every version has a shard, as every set of files does.
+        empty = StagedShards(staging)
+        empty.start(staging.packing, "")
+        shards = empty.take()
+    since = min([staging.since, *(name.since for shard in shards if (name := ShardName.of(shard.path)))])
+    paths, cleared = {shard.path for shard in shards}, since
+
+    def propose(latest: Header) -> Proposal:
+        nonlocal cleared
+        refuse_swept(log, latest, paths, cleared)
+        cleared = latest.version
+        if not latest.version:
+            _mark(log.root, [])
+        elif mode == "x":
+            raise log.root.refusal("absent")
+        elif mode == "a" and shards and latest.codec != staging.packing.codec:
+            reason = f"another commit has made it {latest.codec or 'plain'} meanwhile, so nothing was added"
+            raise ConflictError(log.root.url, reason)
+        codec = staging.packing.codec if shards else latest.codec
+        return Proposal(Body(shards, metadata=committer.updated_metadata(latest, metadata)), codec)
+
+    operation = Operation.REPLACE if mode == "w" else Operation.APPEND
+    token = digest(sorted(paths)) if paths else ""
+    outcome = committer.commit(
+        operation, propose, since, token=token, id=id, on_refusal=lambda: staging.discard(shards)
+    )
+    if outcome.is_duplicate:
+        with after_publishing(log.root, "but a second copy is left for `vacuum`"):
+            staging.discard(set(shards) - set(log.body(outcome.header.version).added))
+    return outcome
+
+
+def require_staged(log: Log, staging: Staging, shards: Sequence[LoggedShard]) -> None:
+    """Check what other processes say that they have staged."""
+
+    def check(shard: LoggedShard) -> None:
+        location = log.root.below(shard.path)
+        if not ShardName.of(shard.path) or (shard.size and shard.summary.codec != staging.packing.codec):
+            raise ValueError(f"{location.url} was not staged for this dataset, with this codec")
+        if not (found := location.find()) or found.size != shard.size:
+            advice = "a vacuum may have cleared it, or its writer used a disk that this machine does not share"
+            raise MissingShardError(location.url, f"this staged shard is not there, so nothing was committed: {advice}")
+
+    if len({shard.path for shard in shards}) < len(shards):
+        raise ValueError(f"{log.root.url}: a staged shard is listed twice")
+    for_each(check, shards, log.threads)
+
+
+def refuse_swept(log: Log, latest: Header, paths: set[str], since: int) -> None:
+    """A vacuum lists shards in an entry before it deletes them, so a commit comes either before that or never."""
+    vacuumed = latest.vacuumed
+    while vacuumed > since:
+        if not paths.isdisjoint(log.body(vacuumed).swept):
+            reason = f"the vacuum of version {vacuumed} has cleared this commit's shards, so nothing was changed"
+            raise ConflictError(log.root.url, reason)
+        vacuumed = log.header(vacuumed - 1).vacuumed
+
+
+def _plain_listing(root: Location, max_record_size: int | None) -> Listing | None:
+    """None if there is nothing to adopt."""
+    if stat_file(root):
+        raise NotADirectoryError(errno.ENOTDIR, "is a file, and a dataset is a folder", root.url)
+    if (owner := marked_root(root)) is not root and owner:
+        refuse_datasets([root.below("*")])
+    if not root.store.is_folder(root.path):
+        return None
+    listing = Listing(root, Resolver(), True, max_record_size, to_change=True, lenient=True)
+    for problem in listing.problems:
+        if Log(root).latest().version:  # The listing ran into another writer's first commit.
+            return None
+        if type(problem) is not FileNotFoundError:
+            raise problem
+    return listing if listing.entries else None
+
+
+def _indexed(entry: Entry) -> LoggedShard:
+    """The shard, once it has an index that binds its content."""
+    stored = None
+    with contextlib.suppress(BadIndexError):
+        stored = (shard := Shard(entry)).stored
+    if not stored or stored.summary.content is None or stored.is_current(shard.source) is False:
+        build_index([entry], max_record_size=entry.max_record_size)
+        if not (shard := Shard(entry)).stored:
+            shard.scan()
+    shard.source.close()
+    assert entry.name is not None
+    partition = "/".join(folder for folder in entry.name.split("/")[:-1] if "=" in folder)
+    return LoggedShard.of(entry.name, shard.summary, partition)
+
+
+def _mark(root: Location, shards: Sequence[LoggedShard]) -> None:
+    def put(place: str) -> None:
+        way = "/".join([".."] * len(place.split("/"))) if place else "."
+        if not (marker := record_at(root.below(place), MARKER)).find() or marker.get() != way.encode():
+            marker.put([way.encode()])
+
+    for_each(put, {"", *(posixpath.dirname(shard.path) for shard in shards)}, root.store.concurrency)

@@ -1,0 +1,45 @@
+"""One version as a plain folder of shards, with no byte read that the store can link or copy."""
+
+import contextlib
+
+from tfrfs.format.chunks import codec_named_by
+from tfrfs.format.scan import Progress
+from tfrfs.read.dataset_log import Snapshot
+from tfrfs.read.listing import Listing
+from tfrfs.read.shard import ShardSequence
+from tfrfs.storage.base import Traits, cleaning_up
+from tfrfs.storage.resolve import Name
+from tfrfs.write.commit import Change, Commit
+from tfrfs.write.options import WriteOptions
+from tfrfs.write.pattern import ShardPattern, Succession
+
+
+def export(snapshot: Snapshot, pattern: Name, options: WriteOptions, progress: Progress) -> list[str]:
+    listing, codec = Listing(snapshot, options.resolver), snapshot.header.codec
+    shards = ShardSequence(listing).all
+    shards = [shard for shard in shards if shard.summary.records] or shards[:1]
+    names = ShardPattern(pattern, options, len(shards))
+    listing.refuse_losing_partitions(first := names.location(0))
+    if codec_named_by(first.name) not in (None, codec):
+        raise ValueError(f"{first.url} would be misnamed, as the dataset is {codec or 'plain'}: `tfrfs split` converts")
+    succession, commit, urls = Succession(names, []), Commit(names.root), []
+    try:
+        for number, shard in enumerate(shards):
+            target, before, _, sidecar = succession.target(number)
+            target = target.store.link_target(target)
+            staged, digest = commit.staging_place(target), shard.summary.fingerprint.encode().hex()
+            index = shard.stored.sidecar.location if shard.stored and sidecar else None
+            commit.changes.append(Change(target, before, staged, digest, sidecar, [index.get()] if index else None))
+            with contextlib.closing(shard.source) as source:
+                if not staged.store.link(source.location, staged):
+                    with staged.staging(traits=Traits(like=source.location, copies=True)) as stage:
+                        stage.copy(source, 0, source.size)
+            urls.append(target.url)
+            if progress:
+                progress(shard.summary.raw_size)
+        succession.publish(commit)
+    except BaseException as error:
+        with cleaning_up(error):
+            commit.abort()
+        raise
+    return urls

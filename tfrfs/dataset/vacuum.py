@@ -1,0 +1,181 @@
+"""Deleting the shards that no recent version has, and saying what copies of removed records are left."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import timedelta
+from typing import NamedTuple
+
+from tfrfs.dataset.committing import Committer, Proposal
+from tfrfs.dataset.staging import SHARDS, ShardName, delete_shard
+from tfrfs.errors import ConflictError
+from tfrfs.index.sidecar import fingerprint_of, index_beside
+from tfrfs.parallel import for_each, ordered_map
+from tfrfs.read.log_entries import Body, LoggedShard, Operation
+from tfrfs.storage.base import SIDE_FOLDER, Location
+from tfrfs.storage.write_ids import is_running
+from tfrfs.write.recovery import SideFolder
+
+_GRACE = 3600  # Seconds, for new records whose writer may be running on another machine.
+
+
+class VacuumReport(NamedTuple):
+    """What a vacuum deleted, and the URLs of all that may still hold a removed record.
+
+    `retained` are retired shards that are younger than `older_than`. `pending` are files that no version has, and whose
+    writer may still be running. `foreign` are files that adopted shards have left, and that are not ours to delete.
+    `bucket_versions` are the deleted objects that a bucket still keeps: None if it would not say.
+    """
+
+    deleted: list[str]
+    retained: list[str]
+    pending: list[str]
+    foreign: list[str]
+    bucket_versions: list[str] | None
+
+    @property
+    def is_erased(self) -> bool:
+        """Whether no copy is left of any record that was removed before the vacuum began."""
+        return not (self.retained or self.pending or self.foreign) and self.bucket_versions == []
+
+    def __str__(self) -> str:
+        kinds = {
+            "retired shards are too young to delete": self.retained,
+            "uncommitted files may have a running writer": self.pending,
+            "files are not ours to delete": self.foreign,
+            "old object versions are still in the bucket": self.bucket_versions or [],
+        }
+        left = [f"{len(urls):,} {what}, such as {urls[0]}" for what, urls in kinds.items() if urls]
+        left += ["the bucket would not say whether it keeps old versions"] * (self.bucket_versions is None)
+        verdict = f"Removed records may be left: {'; '.join(left)}" if left else "No copy of a removed record is left"
+        return f"Deleted {len(self.deleted):,} shards. {verdict}."
+
+
+class Vacuum:
+    """Commits a list of the shards that may go, and then deletes those on it that no commit has added before that.
+
+    Every commit that comes later checks the list, so none can add a shard that is being deleted.
+    """
+
+    def __init__(self, committer: Committer, older_than: timedelta) -> None:
+        self._committer, self._log, self._root = committer, committer.log, committer.log.root
+        self._now = time.time()
+        self._cutoff = self._now - older_than.total_seconds() if older_than else math.inf  # Whatever any clock says.
+        self._files = self._own_files()
+        self._latest = latest = self._log.latest()
+        self._oldest = latest.oldest
+        entries = list(self._log.entries(range(latest.oldest + 1, latest.version + 1)))
+        for header, _ in itertools.takewhile(lambda entry: entry[0].time <= self._cutoff, entries):
+            self._oldest = max(self._oldest, header.rewritten)  # A shard's age counts from its retirement.
+        self._kept = _paths(self._log.shards(self._oldest))
+        self._kept.update(*(_paths(body.added) for header, body in entries if header.version > self._oldest))
+        self._listed = _paths(self._log.shards(latest.oldest))
+        self._listed.update(*(_paths(body.added).union(body.swept) for _, body in entries))
+
+    def run(self) -> VacuumReport:
+        log, root, latest = self._log, self._root, self._latest
+        retained = self._kept - _paths(log.shards(latest.version))
+        adopted = log.body(1).added if log.header(1).operation is Operation.ADOPT else ()
+        retired = [shard for shard in adopted if shard.path not in self._kept]
+        states = dict(zip(retired, ordered_map(self._is_unchanged, retired, log.threads), strict=True))
+        unused = [name for name in self._files if name.path not in self._kept]
+        swept = {name.path for name in unused if name.path in self._listed or self._is_abandoned(name)}
+        doomed = self._fence(swept | {shard.path for shard in retired if states[shard]})
+        shards = [root.below(path) for path in sorted(doomed)]
+        foreign = [root.below(shard.path) for shard in retired if states[shard] is False]
+        foreign += [target for shard in shards if (target := root.store.link_target(shard)) is not shard]
+        staged = (file for name in unused if name.path in doomed for file in self._files[name])
+        for_each(root.store.remove, (file for file in staged if file.name.endswith(".tmp")), log.threads)
+        for_each(delete_shard, shards, log.threads)
+        foreign += self._clear_side_folders(retired)
+        # What was staged after the last rewrite holds nothing that had been removed by then.
+        pending = {name for name in [*unused, *self._abort_uploads()] if name.since < latest.rewritten}
+        self._drop_checkpoints()
+        return VacuumReport(
+            [shard.url for shard in shards],
+            [root.below(path).url for path in sorted(retained)],
+            sorted(root.below(name.path).url for name in pending if name.path not in swept),
+            [file.url for file in foreign],
+            self._bucket_versions(adopted),
+        )
+
+    def _own_files(self) -> dict[ShardName, list[Location]]:
+        """Each shard's own file, side files and staged files, whichever are there."""
+        folder, files = self._root.below(SHARDS), defaultdict(list)
+        for path in folder.store.files_under(folder.path) | folder.store.files_under(folder.below(SIDE_FOLDER).path):
+            if name := ShardName.of(path):
+                files[name].append(folder.at(path))
+        return files
+
+    def _is_abandoned(self, name: ShardName) -> bool:
+        running = is_running(name.owner)
+        is_doubtful = running is None and not name.is_copy
+        return not running and name.time <= (min(self._cutoff, self._now - _GRACE) if is_doubtful else self._cutoff)
+
+    def _is_unchanged(self, shard: LoggedShard) -> bool | None:
+        """Whether an adopted shard's name still leads to it. None if the file has gone."""
+        location = self._root.below(shard.path)
+        with contextlib.suppress(FileNotFoundError, ConflictError), contextlib.closing(location.open()) as source:
+            return fingerprint_of(source) == shard.summary.fingerprint
+        return None
+
+    def _fence(self, swept: set[str]) -> set[str]:
+        """Those of these shards that no version will ever have again."""
+        if not swept:
+            return swept
+        body, since = Body(swept=sorted(swept)), self._latest.version
+        outcome = self._committer.commit(
+            Operation.VACUUM, lambda latest: Proposal(body, latest.codec, oldest=self._oldest), since
+        )
+        meanwhile = self._log.entries(range(since + 1, outcome.header.version))
+        return swept.difference(*(_paths(body.added) for _, body in meanwhile))
+
+    def _abort_uploads(self) -> list[ShardName]:
+        """Drop the parts that dead writers uploaded. Return the shards that others are still uploading."""
+        spared = []
+
+        def is_abandoned(path: str) -> bool:
+            if (name := ShardName.of(path)) and not self._is_abandoned(name):
+                spared.append(name)
+                return False
+            return bool(name)
+
+        self._root.store.abort_uploads(self._root.below(SHARDS), is_abandoned)
+        return spared
+
+    def _clear_side_folders(self, adopted: list[LoggedShard]) -> list[Location]:
+        """Delete what writers had staged beside adopted shards. Return what has to stay."""
+        left = []
+        for folder in {self._root.below(shard.path).beside() for shard in adopted}:
+            side = SideFolder(folder)
+            left += side.set_aside
+            for write_id, files in side.staged.items():
+                left += files if is_running(write_id) or not side.clear(write_id) else ()
+        return left
+
+    def _drop_checkpoints(self) -> None:
+        """Those of rewrites list a whole version each."""
+        version = self._oldest
+        while version > self._latest.oldest and (version := self._log.header(version - 1).rewritten):
+            self._root.store.remove(self._log.checkpoint_at(version))
+
+    def _bucket_versions(self, adopted: Iterable[LoggedShard]) -> list[str] | None:
+        root = self._root
+        shards = [root.below(shard.path) for shard in adopted]
+        paths = {file.path for shard in shards for file in (shard, index_beside(shard))}
+        try:
+            found = root.store.old_versions((root if shards else root.below(SHARDS)).path)
+        except PermissionError:
+            return None
+        return [
+            f"{root.at(path).url}{query}"
+            for path, query in found
+            if path in paths or ShardName.of(path) or (path.endswith(".tmp") and f"/{SIDE_FOLDER}/" in path)
+        ]
+
+
+def _paths(shards: Iterable[LoggedShard]) -> set[str]:
+    return {shard.path for shard in shards}
