@@ -3,6 +3,7 @@
 fsspec gets as many connections as tfrfs. It only fetches bytes, which tfrfs also checks and cuts into records.
 """
 
+import re
 import statistics
 import time
 import zlib
@@ -115,7 +116,9 @@ def small_shards(bench, fs, direct, slow, name, count, size):
 def opening(bench, folder, direct, slow):
     with proxying(direct["endpoint_url"]) as proxy:
         count = len(tfrfs.Reader(folder, storage_options=direct | {"endpoint_url": proxy.url}).extents)
-        reads = sum("list-type" not in request.target and "/sets/" not in request.target for request in proxy.log)
+        reads = sum(
+            bool(re.search(r"/\d{5}(\.idx)?$", request.target.removeprefix(folder[4:]))) for request in proxy.log
+        )
         bench.figure(f"S3: len of {count:,} shards", reads / count, "requests a shard, past the listing", at_most=3)
     job = lambda: len(tfrfs.Reader(folder, storage_options=slow))  # noqa: E731
     bench.race(f"S3: len of {count:,} shards, time", job, {}, amount=count, unit="shards/s", rounds=ROUNDS)

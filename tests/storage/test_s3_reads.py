@@ -82,7 +82,7 @@ def test_a_read_takes_few_calls(stub):
     source, profile = opened(stub), cProfile.Profile()
     source.read(0, 1)
     profile.runcall(source.read, 1, 2000)
-    assert by_botocore(stub)[-1] is False and pstats.Stats(profile).total_calls < 800  # botocore makes 5,000.
+    assert by_botocore(stub)[-1] is False and pstats.Stats(profile).total_calls < 400  # botocore makes 5,000.
 
 
 def test_a_stat_gives_what_botocore_gives(stub):
@@ -184,6 +184,32 @@ def test_a_connection_is_kept_and_replaced_at_once_if_the_server_closed_it(stub,
     assert source.read(1, 5) == source.read(1, 5) and len(accepted) == 1
     accepted[0].shutdown(2)
     assert source.read(1, 5) == DATA[1:5] and (len(accepted), waits) == (2, [])
+
+
+HEAD = b"HTTP/1.1 206 OK\r\netag: %b\r\nContent-Range:bytes 1-4/5120\r\n"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        HEAD + b"Transfer-Encoding: chunked\r\n\r\n1\r\n\1\r\n3\r\n\2\3\4\r\n0\r\n\r\n",
+        b"HTTP/1.1 103 Early Hints\r\nLink: </>\r\n\r\n" + HEAD + b"Content-Length: 4\r\n\r\n\1\2\3\4",
+        HEAD.replace(b"1.1", b"1.0") + b"\r\n\1\2\3\4",
+    ],
+    ids=["chunked", "interim", "until closed"],
+)
+def test_every_framing_of_a_reply_is_read_whole_or_not_at_all(stub, monkeypatch, waits, reply):
+    source, reply = opened(stub), reply % stub.objects["a"].etag.encode()
+    for size in [*range(0, len(reply) - 7, 11), len(reply)]:
+        replies = iter([reply[:size], reply])
+
+        def answer(handler, replies=replies):
+            handler.wfile.write(next(replies))
+            handler.close_connection = True
+
+        monkeypatch.setattr(stub.RequestHandlerClass, "do_GET", answer)
+        assert source.read(1, 5) == DATA[1:5]
+        assert list(replies) == [reply] * (size == len(reply))
 
 
 def test_a_stalled_read_times_out_and_is_tried_again(stub, waits):

@@ -3,13 +3,14 @@
 import functools
 import http.client
 import os
+import re
 import ssl
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from urllib.parse import urlsplit
 
 from aiobotocore.httpsession import AIOHTTPSession
@@ -17,13 +18,42 @@ from botocore.httpsession import get_cert_path
 from botocore.utils import get_environ_proxies
 
 _IDLE_SECONDS = 12  # As in aiobotocore. S3 closes a connection after about 20.
-_LONGEST_ERROR = 1 << 16
+_LONGEST_ERROR = _LONGEST_LINE = 1 << 16
+_MOST_FIELDS = 1000
+_STATUS_LINE = re.compile(rb"HTTP/1\.([01]) (\d{3})\s")
 
 
 class Reply(NamedTuple):
     status: int
     headers: dict[str, str]  # By lower-case name.
     body: bytes
+
+
+class _Response(http.client.HTTPResponse):
+    """Reads the head by itself, as the standard library's e-mail parser would double the cost of a small read."""
+
+    def begin(self) -> None:
+        self.status = 100
+        while self.status < 200:
+            if not (line := self.fp.readline(_LONGEST_LINE)):
+                raise http.client.RemoteDisconnected("the server closed the connection without a reply")
+            if not (start := _STATUS_LINE.match(line)):
+                raise http.client.BadStatusLine(repr(line[:80]))
+            self.status, self.fields = int(start[2]), self._read_fields()
+        self.chunked, self.chunk_left = self.fields.get("transfer-encoding", "").lower() == "chunked", None
+        length = self.fields.get("content-length", "")
+        self.length = int(length) if length.isdecimal() and not self.chunked else None
+        is_kept = start and start[1] == b"1" and "close" not in self.fields.get("connection", "").lower()
+        self.will_close = not (is_kept and (self.chunked or self.length is not None))
+
+    def _read_fields(self) -> dict[str, str]:
+        fields = {}
+        for _number in range(_MOST_FIELDS):
+            if (line := self.fp.readline(_LONGEST_LINE)) in (b"\r\n", b"\n"):
+                return fields
+            name, _, value = line.decode("latin-1").partition(":")
+            fields[name.lower()] = value.strip()
+        raise http.client.HTTPException("the head of the reply is cut short, or has no end")
 
 
 class Connections:
@@ -66,10 +96,11 @@ class Connections:
     ) -> Reply:
         try:
             if not connection.sock:
+                connection.response_class = _Response
                 connection.connect()
                 connection.sock.settimeout(self._read_timeout)
             connection.request("GET", target, headers=headers)
-            with connection.getresponse() as reply:
+            with cast(_Response, connection.getresponse()) as reply:
                 most = most if reply.status < 300 else _LONGEST_ERROR
                 if (reply.length or 0) > most or len(body := reply.read(most + 1)) > most:
                     raise http.client.HTTPException(f"asked for {headers['Range']}, and got a longer reply")
@@ -80,7 +111,7 @@ class Connections:
             raise
         if connection.sock:
             self._idle.append((connection, time.monotonic()))
-        return Reply(reply.status, {name.lower(): value for name, value in reply.headers.raw_items()}, body)
+        return Reply(reply.status, reply.fields, body)
 
 
 def goes_direct(fs: Any, config: Any, url: str) -> bool:
