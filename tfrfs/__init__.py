@@ -1,6 +1,7 @@
 """Read, write, seek and edit TFRecord files on any filesystem, without TensorFlow."""
 
 from tfrfs.dataset.api import Dataset
+from tfrfs.dataset.building import build
 from tfrfs.errors import (
     BadIndexError,
     ConflictError,
@@ -50,6 +51,7 @@ __all__ = [
     "TFRecordError",
     "UnfinishedError",
     "Writer",
+    "build",
     "build_index",
     "concat",
     "convert",

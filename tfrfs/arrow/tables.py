@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from tfrfs.arrow.decoding import decode_blocks, decode_sampled, rebatch, survey_blocks
 from tfrfs.arrow.encoding import encode_batches, encode_records, with_range_index
+from tfrfs.dataset.api import Dataset
+from tfrfs.dataset.destinations import open_writer
 from tfrfs.format.example import record_bytes
 from tfrfs.format.frames import BLOCK_SIZE, OVERHEAD, Block, Buffer
 from tfrfs.format.scan import OnCorrupt
@@ -17,8 +19,7 @@ from tfrfs.read.listing import Sources
 from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read_blocks
 from tfrfs.storage.resolve import StorageOptions, Target
-from tfrfs.write.sharded_writer import ShardedWriter
-from tfrfs.write.writer import Writer
+from tfrfs.write.sink import Sink
 
 
 def read(
@@ -90,19 +91,20 @@ def infer_schema(
     return survey_blocks(blocks, columns).schema(columns, scalars=scalars)
 
 
-def write(dst: Target | Writer | ShardedWriter, data: Any, mode: str = "w", **options: Any) -> int:
+def write(dst: Target | Dataset | Sink, data: Any, mode: str | None = None, **options: Any) -> int:
     """Write each row of `data` as an Example, or a SequenceExample if any column is a list of lists. Returns the count.
 
     `data` is anything with the Arrow stream interface, such as a pyarrow, pandas, Polars or DuckDB table. A null is
     written as an absent feature, and floats are rounded as by `tfrfs.encode`. `dst`, `mode` and `options` are as for
-    `Writer`. `dst` may also be an open `Writer` or `ShardedWriter`, which is left open.
+    `Writer`. `dst` may also be an open writer, which is left open, or a dataset, to which the rows are by default
+    appended as one commit, with the options of `Dataset.writer`.
     """
     reader = _reader_of(data)
     blocks = encode_batches(reader, reader.schema)
-    if not isinstance(dst, Writer | ShardedWriter):
-        with Writer(dst, mode, **options) as writer:
+    if not isinstance(dst, Sink):
+        with open_writer(dst, mode, "w", **options) as writer:
             return _write_blocks(writer, blocks)
-    if options or mode != "w":
+    if options or mode not in (None, "w"):
         raise TypeError("an open writer already has its mode and options")
     return _write_blocks(dst, blocks)
 
@@ -169,7 +171,7 @@ def _reader_of(data: Any) -> pa.RecordBatchReader:
     return with_range_index(reader, len(data)) if reader.schema.pandas_metadata and isinstance(data, Sized) else reader
 
 
-def _write_blocks(writer: Writer | ShardedWriter, blocks: Iterable[Block]) -> int:
+def _write_blocks(writer: Sink, blocks: Iterable[Block]) -> int:
     count = 0
     for block in blocks:
         count += len(block)

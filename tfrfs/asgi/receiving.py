@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from tfrfs.asgi.bridge import Inbox, in_thread, refusal
+from tfrfs.dataset.api import Dataset
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.storage.resolve import StorageOptions, Target
 from tfrfs.uploads import LARGEST_UPLOADED_RECORD, Body, FileStream, Limits, uploaded_files, uploaded_records
@@ -24,9 +25,10 @@ class _DestinationExists(HTTPException, FileExistsError):
 
 async def ingest(
     request: Request,
-    dst: Target | Sink,
-    mode: str = "x",
+    dst: Target | Dataset | Sink,
+    mode: str | None = None,
     *,
+    id: str | None = None,
     filename: str | None = None,
     limits: Limits | None = None,
     compression: str | None = "infer",

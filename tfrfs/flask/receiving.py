@@ -9,6 +9,7 @@ from werkzeug.exceptions import BadRequest, Conflict, default_exceptions
 from werkzeug.wrappers import Request
 from werkzeug.wsgi import LimitedStream, get_input_stream
 
+from tfrfs.dataset.api import Dataset
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.storage.resolve import StorageOptions, Target
 from tfrfs.uploads import LARGEST_UPLOADED_RECORD, Body, FileStream, Limits, uploaded_files, uploaded_records
@@ -27,9 +28,10 @@ class _DestinationExists(Conflict, FileExistsError):
 
 def ingest(
     request: Request,
-    dst: Target | Sink,
-    mode: str = "x",
+    dst: Target | Dataset | Sink,
+    mode: str | None = None,
     *,
+    id: str | None = None,
     filename: str | None = None,
     compression: str | None = "infer",
     level: int | None = None,
@@ -48,6 +50,8 @@ def ingest(
     The other arguments are as for `tfrfs.Writer`, but an existing `dst` is refused by default, with a
     `FileExistsError` that Flask answers with 409. Nothing is published unless the whole upload arrives. `dst` may be
     an open writer, which is left open; a failure aborts it, so that its `close` raises.
+
+    If `dst` is a dataset, the upload is appended as one commit. Of uploads with one `id`, only the first is stored.
     """
     options = writer_options(locals(), ingest)
     return store_files(lambda: files(request), dst, filename, options, _DestinationExists)

@@ -5,6 +5,8 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tfrfs.dataset.api import Dataset
+from tfrfs.dataset.destinations import open_writer
 from tfrfs.storage.resolve import Target
 from tfrfs.uploads.stored import write_file
 from tfrfs.uploads.streams import FileStream
@@ -13,19 +15,17 @@ from tfrfs.write.writer import Writer
 
 EXISTS = "an upload is stored under this name already"  # The client is not told the location.
 
-_DEFAULTS = {"mode": "x"}
-
 
 def writer_options(arguments: dict[str, Any], ingest: Callable[..., Any]) -> dict[str, Any]:
     """Those of an edge's `arguments` that are for the writer, and that the caller has changed from their defaults."""
     own = inspect.signature(ingest).parameters
-    names = (own.keys() & inspect.signature(Writer).parameters.keys()) - {"dst"}
+    names = own.keys() & {"id", *inspect.signature(Writer).parameters} - {"dst"}
     return {name: arguments[name] for name in names if arguments[name] != own[name].default}
 
 
 def store_files(
     open_files: Callable[[], Iterator[FileStream]],
-    dst: Target | Sink,
+    dst: Target | Dataset | Sink,
     filename: str | None,
     options: dict[str, Any],
     exists: Callable[[], FileExistsError],
@@ -41,7 +41,7 @@ def store_files(
             raise
     files = open_files()  # What the headers alone condemn costs the store no request.
     try:
-        with _open_writer(dst, _DEFAULTS | options) as writer:
+        with open_writer(dst, usual_mode="x", **{"mode": None} | options) as writer:
             return _store(files, writer, filename)
     except FileExistsError as error:
         if "mode" in options:
@@ -49,10 +49,6 @@ def store_files(
         refusal = exists()
         refusal.errno, refusal.strerror, refusal.filename = errno.EEXIST, error.strerror, error.filename
         raise refusal from error
-
-
-def _open_writer(dst: Target, options: dict[str, Any]) -> Sink:
-    return Writer(dst, **options)
 
 
 def _store(files: Iterator[FileStream], writer: Sink, filename: str | None) -> int:
