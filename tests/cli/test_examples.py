@@ -69,9 +69,10 @@ def test_large_floats_are_printed_with_all_their_digits():
     assert "[1798871936.0, 0.1, 1e+30]" in run("cat", "--text", "data").stdout
 
 
-def test_a_list_of_examples_is_printed_as_bytes():
+def test_a_list_of_examples_is_not_taken_for_an_example():
     save("data", RANKING_LISTS[:1])
-    assert json.loads(run("head", "data").stdout) == {"text": RANKING_LISTS[0].decode()}
+    printed = json.loads(run("head", "data").stdout)
+    assert printed.keys() == {"base64", "fields"} and base64.b64decode(printed["base64"]) == RANKING_LISTS[0]
 
 
 def test_one_long_name_does_not_pad_every_line():
