@@ -28,8 +28,9 @@ _FINGERPRINT = struct.Struct(f"<Q{_DIGEST * len(_PREFIXES)}s{_DIGEST}s")
 _HEADERS = {
     1: struct.Struct(f"<8sBBBBI5Q{_FINGERPRINT.size}s"),
     2: struct.Struct(f"<8sBBBBI5Q{_FINGERPRINT.size}sII"),
+    3: struct.Struct(f"<8sBBBBI5Q{_FINGERPRINT.size}sIIQIB"),  # The last field is the length of the key's name.
 }
-_RECORD_CRCS, _SEALED = 1, 2
+_RECORD_CRCS, _SEALED, KEYS_SEALED = 1, 2, 4
 _STEP = 1 << 20  # Records at a time, to keep temporary arrays small.
 MOST_INFLATION = 1032  # Deflate cannot do better.
 
@@ -101,6 +102,9 @@ class Summary(NamedTuple):
     fingerprint: Fingerprint
     flags: int = 0
     content_crc: int = 0
+    keys_size: int = 0
+    keys_crc: int = 0
+    key: str | None = None  # The feature whose table follows the body. Only such an index has version 3.
     version: int = VERSION
 
     @classmethod
@@ -109,16 +113,19 @@ class Summary(NamedTuple):
             is_text = head[:1].isdigit()
             raise MalformedIndex("is a DALI text index, to be imported with --from-dali" if is_text else "is no index")
         if (version := head[8] if len(head) > 8 else VERSION) not in _HEADERS:
-            raise MalformedIndex(f"has format version {version}, and this tfrfs reads versions up to {VERSION}")
+            raise MalformedIndex(f"has format version {version}, and this tfrfs reads versions up to {max(_HEADERS)}")
         header = _HEADERS[version]
-        if len(head) < header.size + 4:
+        end = header.size + (sum(head[header.size - 1 : header.size]) if version == 3 else 0)
+        if len(head) < end + 4:
             raise MalformedIndex("is truncated")
-        if crc32c(head[: header.size]) != int.from_bytes(head[header.size : header.size + 4], "little"):
+        if crc32c(head[:end]) != int.from_bytes(head[end : end + 4], "little"):
             raise MalformedIndex("fails its header checksum")
         _, _, codec, layout, *fields = header.unpack_from(head)
         if codec >= len(CODECS) or layout >= len(Layout) or fields[0] not in (1, 2, 4):
             raise MalformedIndex("has an impossible header")
         fields[7] = Fingerprint.decode(fields[7])
+        if version == 3:
+            fields[-1] = head[header.size : end].decode(errors="surrogateescape")
         summary = cls(CODECS[codec], Layout(layout), *fields)._replace(version=version)
         if not summary._is_possible():
             raise MalformedIndex("has an impossible header")
@@ -128,13 +135,15 @@ class Summary(NamedTuple):
 
     def encode(self) -> bytes:
         fields = *self[1:9], self.fingerprint.encode(), self.flags, self.content_crc
-        header = _HEADERS[VERSION].pack(MAGIC, VERSION, CODECS.index(self.codec), *fields)
+        version, name = 3 if self.key else VERSION, self._key_name
+        keys = (self.keys_size, self.keys_crc, len(name)) if name else ()
+        header = _HEADERS[version].pack(MAGIC, version, CODECS.index(self.codec), *fields, *keys) + name
         return header + crc32c(header).to_bytes(4, "little")
 
     @property
     def size(self) -> int:
         """The header's own size."""
-        return _HEADERS[self.version].size + 4
+        return _HEADERS[self.version].size + len(self._key_name) + 4
 
     @property
     def content(self) -> int | None:
@@ -161,8 +170,17 @@ class Summary(NamedTuple):
         ]
 
     @property
-    def index_size(self) -> int:
+    def keys_start(self) -> int:
+        """Where the body ends."""
         return self.size + sum(int(kind[-1]) * length for kind, length in self.columns)
+
+    @property
+    def index_size(self) -> int:
+        return self.keys_start + self.keys_size
+
+    @property
+    def _key_name(self) -> bytes:
+        return (self.key or "").encode(errors="surrogateescape")
 
     def _is_possible(self) -> bool:
         size = self.fingerprint.size
@@ -198,8 +216,11 @@ class Index:
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        summary = Summary.decode(data, len(data))
-        if crc32c(memoryview(data)[summary.size :]) != summary.body_crc:
+        """`data` may stop where the keys start."""
+        summary = Summary.decode(data, None)
+        if len(data) != summary.keys_start:
+            Summary.decode(data, len(data))
+        if crc32c(memoryview(data)[summary.size : summary.keys_start]) != summary.body_crc:
             raise MalformedIndex("fails its checksum")
         columns, position = [], summary.size
         for kind, length in summary.columns:

@@ -9,6 +9,7 @@ from fastcrc.crc32 import iscsi as crc32c
 from tfrfs.format import chunks, deflating
 from tfrfs.format.codecs import Anatomy
 from tfrfs.format.index import Index, IndexBuilder, Layout, Summary, seal
+from tfrfs.format.key_table import KeyTableBuilder
 from tfrfs.format.scan import Progress, scan, window_on
 from tfrfs.index.sidecar import fingerprint_of
 from tfrfs.storage.base import Source
@@ -21,11 +22,15 @@ _LEAST_RESTART_SPAN = 512 << 10
 _WINDOW_SHARE = 0.035  # Of the compressed bytes since the last restart point.
 
 
-def index_by_scan(source: Source, max_record_size: int | None, progress: Progress = None) -> bytes:
+def index_by_scan(
+    source: Source, max_record_size: int | None, progress: Progress = None, keys: KeyTableBuilder | None = None
+) -> bytes:
     """Check every record and list it. Another tool's long gzip or zlib is left for `with_restart_points`."""
     anatomy, builder = Anatomy(), IndexBuilder(None, Layout.PLAIN)
     for block in scan(source, max_record_size, anatomy=anatomy):
         builder.add_block(block)
+        if keys:
+            keys.add_block(block)
         if progress:
             progress(len(block.data))
     if anatomy.codec:

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tfrfs.errors import BadIndexError
+from tfrfs.errors import BadIndexError, ConflictError
 from tfrfs.format.index import MAGIC, Fingerprint, Index, MalformedIndex, Summary
 from tfrfs.storage.base import SIDE_FOLDER, FileInfo, Location, Source, Store
 from tfrfs.storage.resolve import Resolver, Target
@@ -62,7 +62,8 @@ class Sidecar(NamedTuple):
             with contextlib.closing(self.location.open(info)) as source:
                 head = b"".join(source.pieces()) if info.size is None else source.head
             size = len(head) if info.size is None else info.size
-            return StoredIndex(self, Summary.decode(head, size), head if len(head) == size else None, info.label)
+            whole = head if len(head) == size else None
+            return StoredIndex(self, Summary.decode(head, size), whole, info.label, info)
         except MalformedIndex as error:
             raise self.error(str(error)) from None
         except (FileNotFoundError, PermissionError):  # A writer has just dropped it, or it is someone's private file.
@@ -110,6 +111,7 @@ class StoredIndex(NamedTuple):
     summary: Summary
     data: bytes | None
     label: str | None
+    info: FileInfo | None = None
 
     def fits(self, source: Source) -> bool:
         """Whether the shard has the size, the start and the end that the index gives."""
@@ -143,6 +145,10 @@ class StoredIndex(NamedTuple):
         )
 
     def load(self) -> Index:
+        """The key table is left unread."""
+        if self.summary.key and not self.data:
+            with contextlib.suppress(ConflictError), contextlib.closing(self.sidecar.location.open(self.info)) as file:
+                return self.sidecar.decode(b"".join(file.pieces(0, min(file.size, self.summary.keys_start))))
         return self.sidecar.decode(self.data or self.sidecar.location.get())
 
     def _names_this_shard(self) -> bool:

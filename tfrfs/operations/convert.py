@@ -7,7 +7,9 @@ from typing import Any
 from tfrfs.errors import CorruptError, NotTFRecordError
 from tfrfs.format.frames import Block
 from tfrfs.format.scan import OnCorrupt, Progress
+from tfrfs.index.keys import key_named_in
 from tfrfs.index.sidecar import IndexOption
+from tfrfs.parallel import ordered_map
 from tfrfs.read.dataset_folders import refuse_datasets
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.stream import stream
@@ -33,6 +35,7 @@ def convert(
     chunk_size: int | None = None,
     single_member: bool = False,
     index: IndexOption = True,
+    key: str | None = None,
     max_record_size: int | None = None,
     progress: Progress = None,
     storage_options: StorageOptions = None,
@@ -41,10 +44,10 @@ def convert(
     """Check every record of `src` and pack it anew into `dst`, an indexed, seekable shard. Return how many there are.
 
     With `max_records` or `max_bytes`, `dst` is a pattern, as for `ShardedWriter`. It may name the sources, and sources
-    may be pipes. The options are those of `Writer` and `read`.
+    may be pipes. The options are those of `Writer` and `read`. Without `key`, that of the sources' indexes is kept.
     """
     resolver = Resolver(storage_options, filesystem)
-    options = WriteOptions(resolver, mode, compression, level, chunk_size, single_member, index)
+    options = WriteOptions(resolver, mode, compression, level, chunk_size, single_member, index, key)
     limits = None if max_records is None and max_bytes is None else ShardLimits(max_records, max_bytes)
     listing = Listing(src, options.resolver, True, max_record_size, to_change=True)
     if on_corrupt:
@@ -68,15 +71,17 @@ def rewrite(
     sources = [entry for entry in listing.entries if entry.location.identity in replaced]
     if sources and not in_place:
         raise ValueError(f"{sources[0].location.url}: salvage into a new file, so that the damaged one is kept")
+    sidecars = (entry.sidecar for entry in [*sources, *listing.entries])
+    key = options.key_rule(ordered_map(key_named_in, sidecars, listing.concurrency))
     destination: Destination
     if pattern and limits:
-        destination = SetWrite(Succession(pattern, sources), limits)
+        destination = SetWrite(Succession(pattern, sources), limits, key)
     else:
         expect = (sources[0].info or target.store.stat(target)) if sources else options.expect
         packing, sidecar = options.packing(target.name), options.sidecar(target)
         refuse_datasets([target])
         require_early(target, expect)
-        destination = ShardWrite(target.store.stage(target, expect, Traits()), packing, sidecar)
+        destination = ShardWrite(target.store.stage(target, expect, Traits()), packing, sidecar, key)
     records = 0
     try:
         with contextlib.closing(blocks):

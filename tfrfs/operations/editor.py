@@ -86,6 +86,7 @@ class Editor:
         self._shards = ShardSequence(self._listing, progress, skip_streams=True)
         self._streams = [entry for entry in self._listing.entries if entry.is_stream()]
         self._sources: dict[Hashable, Shard] = {shard.entry.location.identity: shard for shard in self._shards.all}
+        self._keyed = [shard for shard in self._shards.all if shard.summary.key][:1]
         self._loaded: dict[Shard, Seeker] = {}  # The last one, so that cutting up a sequential shard reads it once.
 
     @property
@@ -234,7 +235,7 @@ class Editor:
             location.store.stage(location, expect, Traits(copies=True)), product.packing, product.sidecar
         )
         try:
-            self.fill(write.output, product.cuts)
+            self._make(write.output, product)
             self._shards.close()
             write.publish()
         except BaseException as error:
@@ -250,7 +251,7 @@ class Editor:
             if products and not self._dry_run:
                 for product in products:
                     output = commit.open(*product[:4], copies=True)
-                    self.fill(output, product.cuts)
+                    self._make(output, product)
                     commit.close(output)
                 self._shards.close()
                 (publish or commit.publish)()
@@ -259,6 +260,14 @@ class Editor:
                 commit.abort()
             raise
         return Outcome({product.location.url: _count(product) for product in products}, [])
+
+    def _make(self, output: Output, product: Product) -> None:
+        """Any source's key goes to all products. A shard that only loses records stays as it is."""
+        own = self._sources.get(product.location.identity)
+        stays = own and all(isinstance(cut, Cut) and cut.shard is own for cut in product.cuts)
+        keys = (shard.summary.key for shard in [own, *self._keyed * (not stays)] if shard)
+        output.index_keys(self._options.key_rule(keys) if product.sidecar else None)
+        self.fill(output, product.cuts)
 
     def fill(self, output: Output, cuts: Sequence[Cut | Entry]) -> None:
         def load(cut: Cut | Entry) -> Seeker | None:

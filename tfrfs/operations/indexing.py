@@ -11,15 +11,20 @@ import numpy as np
 from tfrfs.errors import BadIndexError, warn
 from tfrfs.format.frames import Offsets
 from tfrfs.format.index import Index, Summary
+from tfrfs.format.key_table import KeyTableBuilder
+from tfrfs.format.key_values import KeyRule
 from tfrfs.format.scan import Progress
 from tfrfs.index.building import can_find_restart_points, index_by_scan, wants_restart_points, with_restart_points
+from tfrfs.index.keys import key_named_in, with_keys
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.operations.inspection import ShardInfo, ShardInfos, describe
 from tfrfs.parallel import ordered_map
+from tfrfs.read.key_finder import no_such_key
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import Shard, ShardSequence
 from tfrfs.storage.base import Location
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
+from tfrfs.write.catalogs import update_catalogs
 from tfrfs.write.options import check_mode
 from tfrfs.write.publishing import put_index
 
@@ -30,6 +35,7 @@ def build_index(
     src: Sources,
     *,
     index: IndexOption = True,
+    key: str | None = None,
     max_record_size: int | None = None,
     progress: Progress = None,
     storage_options: StorageOptions = None,
@@ -38,12 +44,16 @@ def build_index(
     """Check every record of each shard and write its index, replacing any that is there. No shard is changed.
 
     `index` is True (the sidecar), a URL or folder, or a file object. Other tools' gzip and zlib get restart points,
-    which needs the extra `seek`.
+    which needs the extra `seek`. `key` names a feature to index for `Reader.by`. Without it, an index keeps its key.
     """
+    rule = None if key is None else KeyRule(key, "absent")
     listing = Listing(src, Resolver(storage_options, filesystem), index, max_record_size)
-    return ShardInfos(
-        ordered_map(lambda entry: _build(entry, progress), listing.entries, listing.scan_threads()), listing
-    )
+    built = ordered_map(lambda entry: _build(entry, progress, rule=rule), listing.entries, listing.scan_threads())
+    shards = ShardInfos(built, listing)
+    keyed = [entry.location for entry, shard in zip(listing.entries, shards, strict=True) if shard.key]
+    if index is True:
+        update_catalogs(keyed, erased=keyed)
+    return shards
 
 
 def import_dali_index(
@@ -108,17 +118,24 @@ def export_dali_index(
     location.put(lines(), "absent" if mode == "x" else "anything")
 
 
-def _build(entry: Entry, progress: Progress, check: Callable[[Offsets], None] | None = None) -> ShardInfo:
+def _build(
+    entry: Entry, progress: Progress, check: Callable[[Offsets], None] | None = None, rule: KeyRule | None = None
+) -> ShardInfo:
     location, sidecar = entry.location, entry.sidecar
     if sidecar is None:
         raise ValueError(f"{location.url} has no place for an index: name one with index=")
     sidecar.refuse_other_content()
+    rule = rule or (KeyRule(kept, "all") if (kept := key_named_in(sidecar)) else None)
+    keys = KeyTableBuilder(rule) if rule else None
     with contextlib.closing(Shard(entry._replace(sidecar=None)).source) as source:
-        encoded = index_by_scan(source, entry.max_record_size, progress)
+        encoded = index_by_scan(source, entry.max_record_size, progress, keys)
+        if keys and keys.rule.excused != "all" and keys.records and not keys.rows:
+            raise no_such_key(location.url, keys.rule.feature)
         if check:
             check(Index.decode(encoded).offsets)
         # No edit of the shard would know of an index that is kept elsewhere.
         encoded = with_restart_points(source, encoded, sealed=not sidecar.is_default)
+    encoded = b"".join(with_keys([encoded], keys))
     summary = Summary.decode(encoded, len(encoded))
     if wants_restart_points(summary) and not can_find_restart_points():
         warn(f"{location.url} will seek slowly: install tfrfs[seek] and index it again")

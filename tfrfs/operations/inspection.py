@@ -24,7 +24,8 @@ _COMPRESSION_TYPES = {None: "", "gzip": "GZIP", "zlib": "ZLIB", "tensorflow-snap
 class ShardInfo(NamedTuple):
     """`compression_type` is what TensorFlow must be given, and None if it cannot read the codec.
 
-    `size` is None for a pipe. `seekable` says that a random read inflates only a small part of the file.
+    `size` is None for a pipe. `seekable` says that a random read inflates only a small part of the file. `key` is
+    the feature whose keys its index has.
     """
 
     url: str
@@ -36,6 +37,7 @@ class ShardInfo(NamedTuple):
     indexed: bool
     seekable: bool
     advice: str | None
+    key: str | None = None
 
 
 class ShardInfos(list[ShardInfo]):
@@ -93,7 +95,7 @@ def describe(url: str, summary: Summary, indexed: bool) -> ShardInfo:
     elif summary.content is None:
         advice = "run `tfrfs index`, so that its index notices every changed record"
     sizes = summary.records, summary.fingerprint.size, summary.raw_size
-    return ShardInfo(url, *sizes, summary.codec, compression_type, indexed, seekable, advice)
+    return ShardInfo(url, *sizes, summary.codec, compression_type, indexed, seekable, advice, summary.key)
 
 
 def _describe_stream(entry: Entry, progress: Progress) -> ShardInfo:

@@ -17,6 +17,7 @@ from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.stream import stream
 from tfrfs.storage.base import SIDE_FOLDER, Location
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
+from tfrfs.write.catalogs import outdated_members, update_catalogs
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.recovery import SideFolder, recover
 
@@ -81,6 +82,10 @@ def tidy(listing: Listing, forget_missing: bool) -> list[tuple[str, str]]:
         for shard in orphans if forget_missing else ():
             shard.store.remove(Sidecar.default(shard).location)
             done.append((shard.url, "forgot the index of this missing shard"))
+    for folder, _ in scopes_of(listing):
+        if outdated := outdated_members(folder):
+            update_catalogs([], erased=outdated)
+            done.append((folder.url, "renewed its key catalog"))
     for manifest, lost, shards in list(listing.lost_shards()) if forget_missing else ():
         manifest.put([encode_manifest("", (name for name in shards if name not in lost))])
         done.append((manifest.url, f"forgot {len(lost):,} missing shards"))

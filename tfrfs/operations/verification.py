@@ -1,6 +1,7 @@
 """Check all of a dataset: every record, every index, and what TensorFlow would make of each file."""
 
 import itertools
+import operator
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -16,12 +17,16 @@ from tfrfs.errors import (
     UnfinishedError,
 )
 from tfrfs.format.codecs import Anatomy
-from tfrfs.format.index import Index, Layout
+from tfrfs.format.index import Index, Layout, MalformedIndex
+from tfrfs.format.key_table import KeyTable, KeyTableBuilder, rows_of
+from tfrfs.format.key_values import KeyRule
 from tfrfs.format.scan import Progress, window_on
 from tfrfs.format.tensorflow import gzip_bytes_delivered
+from tfrfs.index.keys import stored_table
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.operations.repair import leftovers
 from tfrfs.parallel import ordered_map
+from tfrfs.read.key_finder import has_keys
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import Shard, blocks_of
 from tfrfs.read.stream import ShardStream
@@ -74,12 +79,15 @@ def _verify_shard(entry: Entry, progress: Progress) -> list[TFRecordError]:
     stream = ShardStream(entry)
     guide = stream.guide
     agrees = guide is not None
+    keys = KeyTableBuilder(KeyRule(guide.summary.key, "all")) if guide and guide.summary.key else None
     try:
         for block in stream.blocks(note, progress, anatomy):
             if guide and agrees:
                 numbers = slice(block.first, block.first + len(block))
                 agrees = np.array_equal(guide.offsets[1:][numbers], block.offsets[1:] + raw_size)
                 agrees &= guide.record_crcs is None or np.array_equal(guide.record_crcs[numbers], block.crcs)
+            if keys:
+                keys.add_block(block)
             raw_size, largest = raw_size + len(block.data), max(largest, int(block.lengths.max()))
     except CorruptError as error:
         problems.append(error)
@@ -87,7 +95,9 @@ def _verify_shard(entry: Entry, progress: Progress) -> list[TFRecordError]:
         return problems
     if not entry.is_stream():
         try:
-            _check_index(Shard(entry), anatomy, bool(guide and agrees and guide.summary.raw_size == raw_size))
+            shard = Shard(entry)
+            _check_index(shard, anatomy, bool(guide and agrees and guide.summary.raw_size == raw_size))
+            _check_keys(shard, keys)
         except (BadIndexError, CorruptError) as error:
             problems.append(error)
     return problems + [
@@ -105,6 +115,17 @@ def _check_index(shard: Shard, anatomy: Anatomy, records_agree: bool) -> None:
         deque(blocks_of([(seeker, 0, summary.records)], seeker.remote), maxlen=0)
     elif summary.chunks and not _chunks_agree(seeker.index, anatomy):
         raise shard.stored.sidecar.error("lists other chunks than the shard holds")
+
+
+def _check_keys(shard: Shard, keys: KeyTableBuilder | None) -> None:
+    if not (keys and (stored := shard.stored) and has_keys(shard, keys.rule.feature)):
+        return
+    try:
+        tables = stored_table(stored, shard.source.info.version), KeyTable.of(keys.encode(), keys.records)
+        if any(itertools.starmap(operator.ne, itertools.zip_longest(*(rows_of(each.pages()) for each in tables)))):
+            raise MalformedIndex("lists other keys than the records have")
+    except MalformedIndex as error:
+        raise stored.sidecar.error(str(error)) from None
 
 
 def _chunks_agree(index: Index, anatomy: Anatomy) -> bool:

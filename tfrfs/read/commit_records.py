@@ -35,7 +35,7 @@ class Step(NamedTuple):
     before: str | None  # The version to replace or delete. None for an addition.
     staged: str | None  # None for a deletion.
     digest: str | None  # Of the new content.
-    indexed: bool
+    indexed: bool | str  # For an index with keys, their feature.
 
 
 class Intent(NamedTuple):

@@ -1,8 +1,11 @@
 """Random access to the records of a whole dataset."""
 
+import contextlib
 import copy
+import dataclasses
 import hashlib
 import itertools
+from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, SupportsIndex, overload
@@ -11,15 +14,20 @@ import numpy as np
 
 from tfrfs.format.frames import Block, Offsets
 from tfrfs.index.sidecar import IndexOption
-from tfrfs.parallel import ordered_map, usable_cores
+from tfrfs.parallel import lazy_property, ordered_map, usable_cores
+from tfrfs.read import subsets
+from tfrfs.read.conditions import Condition, fitting_places
+from tfrfs.read.keys import Keys
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.mapped import Mapped
 from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import Shard, ShardSequence
 from tfrfs.read.stream import Records
+from tfrfs.read.subsets import Positions, long_runs, numbers_at
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
-_STRIDED_BATCH = 256
+_BATCH_RECORDS = 16384
+_BATCH_SIZE = 4 << 20
 
 
 class Extent(NamedTuple):
@@ -34,7 +42,7 @@ class Extent(NamedTuple):
 
 
 class Reader(Sequence[bytes]):
-    """The records of `src` as a sequence, numbered through all its shards. A slice is a view.
+    """The records of `src` as a sequence, numbered through all its shards. A slice is a view, as subsets are.
 
     `index` is True (the sidecar), False, a URL or folder, or a file object. A shard with no index is scanned once, in
     memory. A reader can be shared by threads, pickled, and used after a fork. It reads each shard as it was on
@@ -53,8 +61,9 @@ class Reader(Sequence[bytes]):
     ) -> None:
         resolver = Resolver(storage_options, filesystem)
         self._shards = ShardSequence(Listing(src, resolver, index, max_record_size, version=version))
-        self._positions = range(self._shards.count)
+        self._positions: Positions = range(self._shards.count)
         self._is_view = False
+        self._keys: dict[str, Keys] = {}
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -74,17 +83,15 @@ class Reader(Sequence[bytes]):
             shards = self._shards
             shard = shards.all[bisect_right(shards.ends, position)]
             return (shard.seeker or shards.seeker(shard)).record(position - shard.first)
-        assert isinstance(position, range)
-        view = copy.copy(self)
-        view._positions, view._is_view = position, True
-        return view
+        assert not isinstance(position, int)
+        return self._view(position)
 
     def take(self, indices: Iterable[SupportsIndex]) -> list[bytes]:
         """The records at `indices`, in that order. Near ranges are merged and far ones fetched concurrently."""
         numbers = positions_in(indices, len(self))
         if not len(numbers):
             return []
-        wanted, places = np.unique(numbers * self._positions.step + self._positions.start, return_inverse=True)
+        wanted, places = np.unique(numbers_at(self._positions, numbers), return_inverse=True)
         shards, jobs = self._shards, self._plan(wanted)
         inflating = any(seeker.index.summary.codec for seeker, _ in jobs) and len(wanted) >= 4 * len(jobs)
         threads = shards.concurrency if shards.is_remote else usable_cores() if inflating else 1
@@ -99,10 +106,42 @@ class Reader(Sequence[bytes]):
         """A view that gives `transform(record)`. A `batched` one gets a list and returns an item for each record."""
         return Mapped(self, transform, batched)
 
+    def by(self, feature: str) -> Keys:
+        """The records by their one int or string of `feature`. Shards with no index of that key are scanned, once."""
+        if (keys := self._keys.get(feature)) is None:
+            keys = self._keys[feature] = Keys(self[:], self._shards, self._positions, feature)
+        return keys
+
+    def select(self, selection: Iterable[SupportsIndex]) -> Self:
+        """A view of the records at these positions, in that order, or of those where a mask of bools is true."""
+        places = positions_in(subsets.mask_places(selection, len(self)), len(self))
+        return self._view(array("q", numbers_at(self._positions, places).tobytes()))
+
+    def where(self, condition: Condition) -> Self:
+        """A view of the records that fit, found by one scan now.
+
+        `condition` is SQL, as in "label = 3 and score > 0.5", or a pyarrow expression: both need the extra `arrow`.
+        Or it is a function of a record's bytes.
+        """
+        return self.select(fitting_places(self.blocks, condition))
+
+    def split(self, shares: Sequence[float], *, seed: int = 0, stratify: Any = None) -> list[Self]:
+        """Views that share out the records at random, each in this reader's order. Equal seeds give equal parts.
+
+        `shares` are fractions that add up to 1, or counts. With `stratify`, a feature's name or a label for each
+        record, every class is shared out in those proportions.
+        """
+        sizes, classes = subsets.part_sizes(shares, len(self)), None
+        if isinstance(stratify, str):
+            classes = subsets.classes_in(self.blocks(), stratify)
+        elif stratify is not None:
+            classes = subsets.classes_of(stratify, len(self))
+        return list(map(self.select, subsets.split_places(sizes, seed, classes)))
+
     def load_indexes(self, indices: Iterable[SupportsIndex]) -> None:
         """Load the indexes that these records need, so that threads which go on to read them do not each do so."""
         if len(numbers := positions_in(indices, len(self))):
-            self._plan(np.unique(numbers * self._positions.step + self._positions.start))
+            self._plan(np.unique(numbers_at(self._positions, numbers)))
 
     def __iter__(self) -> Iterator[bytes]:
         return Records.of(self.blocks())
@@ -112,19 +151,16 @@ class Reader(Sequence[bytes]):
 
     def blocks(self) -> Generator[Block, None, None]:
         """The records in order, a block at a time, fetched ahead."""
-        positions = self._positions
-        if positions.step == 1:
-            yield from self._shards.blocks(positions.start, positions.stop)
+        if (runs := long_runs(self._positions)) is not None:
+            for run in runs:
+                yield from self._shards.blocks(run.start, run.stop)
             return
-        mean = sum(shard.summary.raw_size for shard in self._shards.all) // max(1, self._shards.ends[-1])
-        size = max(1, min(_STRIDED_BATCH, (8 << 20) // max(1, mean)))
-        first = 0
-        for shard, records in self._shares():
-            for start in range(first, first + records, size):
-                block = Block.from_records(self.take(range(start, min(start + size, first + records))))
-                block.url, block.first, block.partition = repr(self), start, shard.entry.partition
-                yield block
-            first += records
+        frame_size = max(shard.summary.raw_size // shard.summary.records for shard, _ in self._shares())
+        size, url = max(1, min(_BATCH_RECORDS, _BATCH_SIZE // frame_size)), repr(self)
+        batches = (np.arange(start, min(start + size, len(self))) for start in range(0, len(self), size))
+        fetched = ordered_map(lambda places: self._blocks_at(places, url), batches, 1 + self._shards.is_remote, 2)
+        with contextlib.closing(fetched):
+            yield from itertools.chain.from_iterable(fetched)
 
     @property
     def version(self) -> int | None:
@@ -164,13 +200,43 @@ class Reader(Sequence[bytes]):
     def __repr__(self) -> str:
         shards, positions = self._shards.all, self._positions
         more = f" and {len(shards) - 1} more" if len(shards) > 1 else ""
-        view = f"[{positions.start}:{positions.stop}:{positions.step}]" if self._is_view else ""
+        if isinstance(positions, range):
+            view = f"[{positions.start}:{positions.stop}:{positions.step}]" if self._is_view else ""
+        else:
+            view = f".select({len(positions)} records, {self._selection[:16]})"
         snapshot = self._shards.snapshot
         name = f"{snapshot.log.root.url!r} at version {self.version}" if snapshot else f"{shards[0].url!r}{more}"
         return f"<tfrfs.Reader {name}, {self._shards.ends[-1]} records>{view}"
 
+    def _view(self, positions: Positions) -> Self:
+        view = copy.copy(self)
+        view._positions, view._is_view, view._keys = positions, True, {}
+        view.__dict__.pop("_selection", None)
+        return view
+
+    @lazy_property
+    def _selection(self) -> str:
+        """Equal for equal positions, in any process."""
+        if isinstance(self._positions, range):
+            return repr(self._positions)
+        return hashlib.blake2b(np.asarray(self._positions, "<i8").data, digest_size=16).hexdigest()
+
+    def _blocks_at(self, places: Offsets, url: str) -> list[Block]:
+        """Neighbouring records of this view from one batched read, cut wherever their partition changes."""
+        shards, batch = self._shards, Block.from_records(self.take(places))
+        batch.url, batch.first = url, places.item(0)
+        owners = np.searchsorted(shards.ends, numbers_at(self._positions, places), "right")
+        changes = np.flatnonzero(np.diff(owners, prepend=-1)).tolist()
+        runs = itertools.groupby(changes, lambda place: shards.all[owners[place]].entry.partition)
+        cuts = itertools.pairwise([*((partition, next(run)) for partition, run in runs), ({}, len(places))])
+        return [dataclasses.replace(batch.cut(start, stop), partition=values) for (values, start), (_, stop) in cuts]
+
     def _shares(self) -> list[tuple[Shard, int]]:
-        """The shards that hold any of these records, in the records' order, and how many."""
+        """The shards that hold any of these records, and how many, in the order in which they first come."""
+        if not isinstance(self._positions, range):
+            owners = np.searchsorted(self._shards.ends, np.asarray(self._positions), "right")
+            places, firsts, held = np.unique(owners, return_index=True, return_counts=True)
+            return [(self._shards.all[places[each]], held.item(each)) for each in firsts.argsort()]
         direction = 1 if self._positions.step > 0 else -1
         ascending, shards = self._positions[::direction], zip(self._shards.all, self._shards.ends, strict=True)
         counts = [(shard, bisect_left(ascending, end) - bisect_left(ascending, shard.first)) for shard, end in shards]
@@ -192,7 +258,7 @@ class Reader(Sequence[bytes]):
 
 def fingerprint_of(reader: Reader, with_content: bool) -> str:
     """Without the checksums of the content, it is the fingerprint that version 1 indexes give, and 0.1.0 saved."""
-    digest = hashlib.blake2b(repr(reader._positions).encode(), digest_size=16)
+    digest = hashlib.blake2b(reader._selection.encode(), digest_size=16)
     for summary in (shard.summary for shard in reader._shards.all):
         digest.update(b"%d %b" % (summary.records, summary.fingerprint.encode()))
         if with_content and summary.content is not None:

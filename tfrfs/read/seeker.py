@@ -44,7 +44,7 @@ class Seeker:
         self.layout, codec = index.summary.layout, index.summary.codec
         self.remote = source.location.store.is_remote
         self.partition: Partition = {}
-        self._sidecar, self._max_record_size = sidecar, record_limit(max_record_size, source, codec)
+        self.sidecar, self._max_record_size = sidecar, record_limit(max_record_size, source, codec)
         self._largest_frame = self._max_record_size + OVERHEAD
         self._is_local_plain = not (self.remote or codec)
         self._largest_in_one_read = min(self._largest_frame, _HUGE) if self._is_local_plain else self._largest_frame
@@ -56,7 +56,7 @@ class Seeker:
 
     def fresh(self, source: Source | None = None) -> "Seeker":
         """Another seeker on the same index, with a reading position of its own."""
-        return Seeker(source or self.source, self.index, self._sidecar, self._max_record_size)
+        return Seeker(source or self.source, self.index, self.sidecar, self._max_record_size)
 
     def record(self, number: int) -> bytes:
         start, stop = self._offsets[number], self._offsets[number + 1]
@@ -157,8 +157,8 @@ class Seeker:
         number = int(self.index.offsets.searchsorted(mismatch.offset, "right")) - 1
         if not mismatch.stale:
             return CorruptError(location.url, number, self._offsets[number], mismatch.reason)
-        if self._sidecar:
-            return self._sidecar.error(mismatch.reason, number, self._offsets[number])
+        if self.sidecar:
+            return self.sidecar.error(mismatch.reason, number, self._offsets[number])
         reason = f"the index made on opening it {mismatch.reason}; open it again"
         return BadIndexError(location.url, reason, number, self._offsets[number])
 

@@ -239,6 +239,10 @@ class Store(abc.ABC):
         """The file that a symbolic link leads to, and otherwise the same location."""
         return location
 
+    def audience(self, location: Location) -> Hashable:
+        """Equal for files that the same people may read, as far as the store can tell without a request."""
+        return None
+
     def url_of(self, path: str) -> str:
         return path
 

@@ -171,6 +171,9 @@ class LocalStore(Store):
     def link_target(self, location: Location) -> Location:
         return location.at(path) if (path := _real(location.path)) != location.path else location
 
+    def audience(self, location: Location) -> Hashable:
+        return permissions.readers_of(location.path)
+
     def identity(self, path: str) -> Hashable:
         return os.path.realpath(path)
 

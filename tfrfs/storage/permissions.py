@@ -32,6 +32,13 @@ def is_writable(path: str) -> bool:
     return os.access(path, os.W_OK, effective_ids=os.access in os.supports_effective_ids)
 
 
+def readers_of(path: str) -> tuple[int, int, int, bytes | None]:
+    """What decides who may read a file."""
+    status = os.stat(path)
+    acl = os.getxattr(path, _ACL) if sys.platform == "linux" and _ACL in _attribute_names(path) else None
+    return status.st_uid, status.st_gid, status.st_mode & 0o444, acl
+
+
 def copy_access(descriptor: int, model: str, status: os.stat_result, mode: int) -> None:
     """Open a file that only its owner can use to those who can use `model`, and at no step to anyone else."""
     if sys.platform == "win32":

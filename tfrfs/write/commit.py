@@ -29,6 +29,7 @@ from tfrfs.read.commit_records import (
 from tfrfs.storage import retry
 from tfrfs.storage.base import Expect, FileInfo, Location, Traits
 from tfrfs.storage.write_ids import WriteId
+from tfrfs.write.catalogs import update_catalogs
 from tfrfs.write.output import Output, output_to
 from tfrfs.write.publishing import publish_shard
 
@@ -50,6 +51,7 @@ class Change(NamedTuple):
     digest: str | None = None
     sidecar: Sidecar | None = None
     new_index: list[Buffer] | Location | None = None
+    key: str | None = None  # The feature whose keys the new index has.
 
     @property
     def expect(self) -> Expect:
@@ -101,7 +103,8 @@ class Commit:
         output.finish()
         output.stage.publish()
         index = output.encode_index() if self._open[output].sidecar else None
-        self.changes.append(self._open.pop(output)._replace(digest=output.fingerprint.encode().hex(), new_index=index))
+        digest, key = output.fingerprint.encode().hex(), output.keys.rule.feature if index and output.keys else None
+        self.changes.append(self._open.pop(output)._replace(digest=digest, new_index=index, key=key))
 
     def add_manifest(self, location: Location, before: FileInfo | None, names: Iterable[str]) -> None:
         staged = location.temporary(self.id)
@@ -185,6 +188,8 @@ class Commit:
         if self.success:
             self.success.put([])
         self._withdraw(with_marks=True)
+        keyed = (change.target for change in self.changes if change.key)
+        update_catalogs(keyed, erased=(change.target for change in rest if not is_record(change.target)))
 
     def undo(self, added: bool) -> None:
         """Delete what is staged and, if files may have been `added`, those. The intent must rule out a commit."""
@@ -378,7 +383,9 @@ def _drop_distant_index(change: Change) -> None:
 def _step(folder: Location, change: Change) -> Step:
     name, staged = folder.way_to(change.target), folder.way_to(change.staged) if change.staged else None
     indexed = bool(change.new_index and change.sidecar and change.sidecar.is_default)
-    return Step(name, change.before and repr(change.before.version), staged, change.digest, indexed)
+    return Step(
+        name, change.before and repr(change.before.version), staged, change.digest, indexed and (change.key or True)
+    )
 
 
 def _cleared(change: Change) -> ConflictError:

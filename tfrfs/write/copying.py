@@ -1,12 +1,18 @@
 """The one routine behind every edit: copy a range of records, touching as few stored bytes as it can."""
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Generator
 
 import numpy as np
 
+from tfrfs.errors import BadIndexError, ConflictError
 from tfrfs.format.frames import Offsets
+from tfrfs.format.index import MalformedIndex
+from tfrfs.format.key_table import KeysByNumber
 from tfrfs.format.scan import Progress
+from tfrfs.index.keys import stored_table
 from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import blocks_of
 from tfrfs.storage.base import Source
@@ -15,6 +21,9 @@ from tfrfs.write.output import Output
 NOTHING: Offsets = np.zeros(0, np.int64)
 
 _WINDOW = 4 << 20
+
+# So that cutting a shard into many reads its keys once.
+_keys_of: "weakref.WeakKeyDictionary[Seeker, KeysByNumber]" = weakref.WeakKeyDictionary()
 
 
 def copy_records(
@@ -25,16 +34,32 @@ def copy_records(
     Whole chunks of the output's layout are copied as stored. Only the records around them are read and packed anew.
     """
     offsets = seeker.index.offsets
+    runs = _stored_runs(output, seeker, np.append(start, drop + 1), np.append(drop, stop))
+    keys = known_keys(seeker, output.keys.rule.feature) if output.keys and runs else None
     if seeker.remote and len(drop) > 2 + seeker.source.size // (4 * _WINDOW):
         seeker = seeker.fresh(_ReadAhead(seeker.source))
     position = start
-    for first, last in _stored_runs(output, seeker, np.append(start, drop + 1), np.append(drop, stop)):
+    for first, last in runs if keys or not output.keys else ():  # Keys that no index gives have to be read.
         _repack(output, seeker, position, first, drop, progress)
         output.add_stored(seeker, first, last)
+        if output.keys and keys:
+            output.keys.add_known(keys, first, last)
         position = last
         if progress:
             progress(offsets.item(last) - offsets.item(first))
     _repack(output, seeker, position, stop, drop, progress)
+
+
+def known_keys(seeker: Seeker, feature: str) -> KeysByNumber | None:
+    """The keys in the shard's index, if it has them and they are valid."""
+    summary = seeker.index.summary
+    if summary.key != feature or not seeker.sidecar:
+        return None
+    if seeker not in _keys_of:
+        with contextlib.suppress(MalformedIndex, BadIndexError, ConflictError, FileNotFoundError):
+            if (stored := seeker.sidecar.open()) and stored.summary == summary:
+                _keys_of[seeker] = KeysByNumber(stored_table(stored, seeker.source.info.version), summary.records)
+    return _keys_of.get(seeker)
 
 
 def _stored_runs(output: Output, seeker: Seeker, starts: Offsets, stops: Offsets) -> list[tuple[int, int]]:

@@ -1,10 +1,11 @@
 """A write's keywords, checked once at the edge of the API."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tfrfs.format.chunks import Packing
 from tfrfs.format.index import Summary
+from tfrfs.format.key_values import KeyRule
 from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
 from tfrfs.storage.base import Expect, Location, Source
 from tfrfs.storage.resolve import Resolver
@@ -19,15 +20,24 @@ class WriteOptions:
     chunk_size: int | None
     single_member: bool
     index: IndexOption
+    key: str | None = None
 
     def __post_init__(self) -> None:
         check_mode(self.mode)
         self.packing("")  # A bad option should fail before a long scan.
+        if self.key is not None and self.key_rule() and self.index in (False, None):
+            raise ValueError("keys are kept in the index, so key= cannot go with index=False")
 
     @property
     def expect(self) -> Expect:
         """The precondition for a file that is not a source."""
         return "anything" if self.mode == "w" else "absent"
+
+    def key_rule(self, inherited: Iterable[str | None] = ()) -> KeyRule | None:
+        """Each record must have a key that was asked for. Otherwise the first key of the sources' indexes is kept."""
+        if self.key is not None:
+            return KeyRule(self.key, "none")
+        return next((KeyRule(name, "all") for name in inherited if name), None) if self.index is not False else None
 
     def packing(self, name: str) -> Packing:
         return Packing.choose(name, self.compression, self.level, self.chunk_size, self.single_member)

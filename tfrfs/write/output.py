@@ -10,6 +10,9 @@ from tfrfs.format import members
 from tfrfs.format.chunks import Chunk, Envelope, Packing
 from tfrfs.format.frames import BLOCK_SIZE, Block, Buffer, Offsets, offsets_of
 from tfrfs.format.index import EDGE, Fingerprint, Index, IndexBuilder, Layout
+from tfrfs.format.key_table import KeyTableBuilder
+from tfrfs.format.key_values import KeyRule
+from tfrfs.index.keys import with_keys
 from tfrfs.parallel import Pipeline, usable_cores
 from tfrfs.read.seeker import Seeker
 from tfrfs.storage.base import Source, Stage
@@ -31,6 +34,7 @@ class Output:
         self._index = IndexBuilder(packing.codec, packing.layout)
         self._size, self._head, self._tail = 0, b"", b""
         self._already_there = 0
+        self.keys: KeyTableBuilder | None = None
 
     @property
     def records(self) -> int:
@@ -44,7 +48,13 @@ class Output:
     def fingerprint(self) -> Fingerprint:
         return Fingerprint.of(self._size, self._head, self._tail)
 
+    def index_keys(self, rule: KeyRule | None) -> None:
+        """Give the index a key table. Call it before adding any record."""
+        self.keys = KeyTableBuilder(rule) if rule else None
+
     def add(self, block: Block) -> None:
+        if self.keys:
+            self.keys.add_block(block)
         self._index.add_block(block)
         self._add_frames(block)
 
@@ -55,7 +65,7 @@ class Output:
         return starts[worthwhile], stops[worthwhile]
 
     def add_stored(self, seeker: Seeker, start: int, stop: int) -> None:
-        """Add records of another shard as they are stored there."""
+        """Add records of another shard as they are stored there. The caller adds their `keys`."""
         # Copied bytes keep their checksums, but a stale index could put a cut inside a record.
         for number in {start, stop - 1} - {0, seeker.index.summary.records - 1}:
             seeker.record(number)
@@ -71,7 +81,7 @@ class Output:
         self.stage.finish()
 
     def encode_index(self) -> list[Buffer]:
-        return self._index.pieces(self.fingerprint)
+        return with_keys(self._index.pieces(self.fingerprint), self.keys)
 
     def abort(self) -> None:
         self.stage.abort()

@@ -20,6 +20,7 @@ from tfrfs.read.listing import Entry
 from tfrfs.read.shard_names import holds_records
 from tfrfs.storage.base import FileInfo, Location, after_publishing
 from tfrfs.storage.resolve import Name
+from tfrfs.write.catalogs import update_catalogs
 from tfrfs.write.commit import Change, Commit, is_mark
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.recovery import make_way
@@ -134,6 +135,7 @@ class Succession:
             for shard in map(pattern.root.below, self._deleted):
                 if not shard.find():
                     shard.store.remove(Sidecar.default(shard).location)
+        update_catalogs([], erased=map(pattern.root.below, self._deleted))
 
     def _inspect(self, number: int) -> FileInfo:
         file = self._existing[number]

@@ -6,8 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 from tfrfs.errors import ConflictError
 from tfrfs.format.chunks import Packing
 from tfrfs.format.frames import Block, Buffer
+from tfrfs.format.key_values import KeyRule
+from tfrfs.index.keys import with_sealed_keys
 from tfrfs.index.sidecar import Sidecar, index_beside
 from tfrfs.storage.base import Expect, FileInfo, Location, Stage, Traits, after_publishing
+from tfrfs.write.catalogs import update_catalogs
 from tfrfs.write.output import output_to
 
 _INDEX_TRIES = 6
@@ -16,8 +19,12 @@ _INDEX_TRIES = 6
 class ShardWrite:
     """One shard by itself: readers see the old file until `publish`, and the new one afterwards."""
 
-    def __init__(self, stage: Stage, packing: Packing, sidecar: Sidecar | None) -> None:
-        self.output, self._sidecar = output_to(stage, packing), sidecar
+    def __init__(
+        self, stage: Stage, packing: Packing, sidecar: Sidecar | None, key: KeyRule | None = None, erases: bool = True
+    ) -> None:
+        """Unless it `erases`, all records of the old file are kept."""
+        self.output, self._sidecar, self._erases = output_to(stage, packing), sidecar, erases
+        self.output.index_keys(key if sidecar else None)
 
     def add(self, block: Block) -> None:
         self.output.add(block)
@@ -31,7 +38,8 @@ class ShardWrite:
 
         self.output.finish()
         index = self.output.encode_index() if self._sidecar else None
-        publish_shard(stage.location, stage.expect, publish, self._sidecar, index)
+        if publish_shard(stage.location, stage.expect, publish, self._sidecar, index) and self._erases:
+            update_catalogs([], erased=[stage.location])
 
     def abort(self) -> None:
         self.output.abort()
@@ -43,8 +51,11 @@ def publish_shard(
     publish: Callable[[], Hashable],
     sidecar: Sidecar | None,
     index: Sequence[Buffer] | None,
-) -> None:
-    """Drop the old index, call `publish`, which gives the shard's new version if it has one, and put the new index."""
+) -> bool:
+    """Drop the old index, call `publish`, which gives the shard's new version if it has one, and put the new index.
+
+    Return whether there was an old index.
+    """
     with shard.store.lock(shard):
         # Found before the check, so that a concurrent writer who passes it first keeps its own index.
         outdated = _companions(shard, expect, sidecar)
@@ -56,11 +67,13 @@ def publish_shard(
         if sidecar and index and (version or not shard.store.is_remote):
             with after_publishing(shard, "but not its index, which `tfrfs index` can make"):
                 put_index(sidecar, index, version)
+    return any(info for _, info in outdated)
 
 
 def put_index(sidecar: Sidecar, index: Sequence[Buffer], version: Hashable) -> None:
     """Where there are no locks, an index is replaced only if it was seen while the shard was still at `version`."""
     shard, location = sidecar.shard, sidecar.location
+    index = index if sidecar.is_default else with_sealed_keys(index, version)
     traits = Traits(like=shard if shard.path else None, label=sidecar.label(version))
     expect: Expect = "absent" if shard.store.is_remote and location.path else "anything"
     for _ in range(_INDEX_TRIES):

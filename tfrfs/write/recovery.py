@@ -9,7 +9,10 @@ from collections.abc import Collection, Iterable
 
 from tfrfs.errors import ConflictError, UnfinishedError
 from tfrfs.format.frames import LARGEST_RECORD
+from tfrfs.format.key_table import KeyTableBuilder
+from tfrfs.format.key_values import KeyRule
 from tfrfs.index.building import index_by_scan
+from tfrfs.index.keys import with_keys
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.read.commit_records import CommitRecords, Intent, State, Step, folder_of
 from tfrfs.storage import retry, write_ids
@@ -39,7 +42,10 @@ def recover(intent: Intent, resolver: Resolver) -> bool:
     commit.marks = [each.folder.below(each.mark) for each in commit.intents if each.mark]
     commit.success = first.folder.below(first.success) if first.success else None
     steps = [(each.folder, step) for each in commit.intents for step in each.steps]
-    commit.changes = [_change(folder, step, resolver) for folder, step in steps]
+    commit.changes = [
+        _change(folder, step, resolver)._replace(key=step.indexed if isinstance(step.indexed, str) else None)
+        for folder, step in steps
+    ]
     if first.state != State.COMMITTED:
         commit.undo(added=first.state == State.CHECKED)
         return False
@@ -52,8 +58,10 @@ def recover(intent: Intent, resolver: Resolver) -> bool:
         for folder, step in steps:
             sidecar = Sidecar.default(folder.below(step.name))
             if step.indexed and not sidecar.find() and sidecar.shard.find():
+                keys = KeyTableBuilder(KeyRule(step.indexed, "all")) if isinstance(step.indexed, str) else None
                 with contextlib.closing(sidecar.shard.open()) as source:
-                    put_index(sidecar, [index_by_scan(source, LARGEST_RECORD)], source.info.version)
+                    index = index_by_scan(source, LARGEST_RECORD, keys=keys)
+                put_index(sidecar, with_keys([index], keys), source.info.version)
 
     try:
         commit.finish(index_anew)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tfrfs.format.frames import Block, Offsets
+from tfrfs.format.key_values import KeyRule
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
 from tfrfs.write.commit import Commit
 from tfrfs.write.options import WriteOptions
@@ -35,14 +36,15 @@ class ShardedWriter(Sink):
         chunk_size: int | None = None,
         single_member: bool = False,
         index: bool | Name = True,
+        key: str | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
         resolver, limits = Resolver(storage_options, filesystem), ShardLimits(max_records, max_bytes)
         shards = ShardPattern(
-            pattern, WriteOptions(resolver, mode, compression, level, chunk_size, single_member, index)
+            pattern, WriteOptions(resolver, mode, compression, level, chunk_size, single_member, index, key)
         )
-        self._set = SetWrite(Succession(shards, []), limits)
+        self._set = SetWrite(Succession(shards, []), limits, shards.options.key_rule())
         super().__init__(shards.location(0).url, self._set)
 
     @property
@@ -54,8 +56,8 @@ class ShardedWriter(Sink):
 class SetWrite:
     """Numbered shards that are filled one after another, and published by one commit."""
 
-    def __init__(self, succession: Succession, limits: "ShardLimits") -> None:
-        self._succession, self._limits = succession, limits
+    def __init__(self, succession: Succession, limits: "ShardLimits", key: KeyRule | None = None) -> None:
+        self._succession, self._limits, self._key = succession, limits, key
         self._commit = Commit(succession.pattern.root)
         self.urls: list[str] = []
         self._start_shard()
@@ -77,6 +79,7 @@ class SetWrite:
     def _start_shard(self) -> None:
         target = self._succession.target(len(self.urls))
         self._output = self._commit.open(*target)
+        self._output.index_keys(self._key)
         self.urls.append(target[0].url)
 
 

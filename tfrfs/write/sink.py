@@ -144,7 +144,9 @@ class Sink:
         with self._aborting():
             self._pending_size, count = 0, len(self._pending)
             if count:
-                self._destination.add(Block.from_records(self._pending[:count]))
+                block = Block.from_records(self._pending[:count])
+                block.url, block.first = self._url, self._flushed
+                self._destination.add(block)
             del self._pending[:count]
             self._flushed += count
 

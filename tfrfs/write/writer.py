@@ -4,6 +4,8 @@ import contextlib
 from typing import Any
 
 from tfrfs.errors import BadIndexError, ConflictError, CorruptError, NotTFRecordError
+from tfrfs.format.key_values import KeyRule
+from tfrfs.index.keys import key_named_in
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.read.commit_records import CommitRecords
 from tfrfs.read.dataset_folders import refuse_datasets
@@ -12,7 +14,7 @@ from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import Shard
 from tfrfs.storage.base import FileInfo, Location, Traits
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
-from tfrfs.write.copying import copy_records
+from tfrfs.write.copying import copy_records, known_keys
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.publishing import ShardWrite, require_early
 from tfrfs.write.sink import Sink
@@ -26,6 +28,9 @@ class Writer(Sink):
     bytes are packed together, and so what a random read inflates; by default it is fitted to the data. `single_member`
     writes gzip as one member, for TensorFlow before 2.5. `index` is True (the sidecar), False, a URL or folder, or a
     file object. `max_record_size` bounds the records read from a file that is appended to.
+
+    `key` names a feature, of which each record must have one int or string, to index for `Reader.by`. An append keeps
+    the key that the file's index has.
     """
 
     def __init__(
@@ -38,6 +43,7 @@ class Writer(Sink):
         chunk_size: int | None = None,
         single_member: bool = False,
         index: IndexOption = True,
+        key: str | None = None,
         max_record_size: int | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
@@ -46,27 +52,39 @@ class Writer(Sink):
             raise ValueError(f"mode must be 'w', 'x' or 'a', not {mode!r}")
         resolver = Resolver(storage_options, filesystem)
         location, self._appending = resolver.locate_shard(dst), mode == "a"
-        options = WriteOptions(resolver, mode.replace("a", "x"), compression, level, chunk_size, single_member, index)
+        options = WriteOptions(
+            resolver, mode.replace("a", "x"), compression, level, chunk_size, single_member, index, key
+        )
         packing, sidecar = options.packing(location.name), options.sidecar(location)
         refuse_datasets([location])
+        if key is not None and not sidecar:
+            raise ValueError(f"{location.url} has no place for an index of its keys: name one with index=")
         if not self._appending or not (existing := _find(location)):
             stage = location.store.stage(location, options.expect, Traits())
-            super().__init__(location.url, ShardWrite(stage, packing, sidecar))
+            super().__init__(location.url, ShardWrite(stage, packing, sidecar, options.key_rule()))
             with self._aborting():
                 require_early(location, "anything" if self._appending else options.expect)
             return
         seeker = _open_for_append(Entry(location, existing, None, sidecar, max_record_size))
         source, summary = seeker.source, seeker.index.summary
         packing = options.packing_like(summary, location.url) if source.size else packing
-        in_place = summary.records and packing.can_copy(seeker.layout) and location.store.append(source)
+        # An index that was stale or damaged, and so was not used, may still name its key.
+        rule = options.key_rule([summary.key if seeker.sidecar else key_named_in(sidecar)])
+        old_keys = known_keys(seeker, rule.feature) if rule else None
+        can_extend = summary.records and packing.can_copy(seeker.layout) and (old_keys or not rule)
+        in_place = can_extend and location.store.append(source)
         stage = in_place or location.store.stage(location, source.info, Traits(copies=True))
-        write = ShardWrite(stage, packing, sidecar)
+        write = ShardWrite(stage, packing, sidecar, rule and KeyRule(rule.feature, "all"), erases=False)
         super().__init__(location.url, write)
         with self._aborting():
             if in_place:
                 write.output.extend_in_place(seeker)
             else:
                 copy_records(write.output, seeker, 0, summary.records)
+            if rule and (keys := write.output.keys):
+                if in_place and old_keys:
+                    keys.add_known(old_keys, 0, summary.records)
+                keys.rule = rule  # Only the new records have to meet it.
 
     def _publish(self) -> None:
         try:
