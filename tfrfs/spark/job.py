@@ -11,7 +11,12 @@ from pyspark import TaskContext
 from pyspark.sql import DataFrame, Row
 from pyspark.sql.types import StructType
 
+from tfrfs.dataset.api import Dataset
+from tfrfs.dataset.committing import check_id
+from tfrfs.dataset.destinations import find_dataset
+from tfrfs.dataset.parts import DatasetAttempt, DatasetJob
 from tfrfs.format.chunks import Packing
+from tfrfs.read.log_entries import LoggedShard
 from tfrfs.spark.columns import arrow_schema, check_columns, to_blocks
 from tfrfs.spark.options import Options
 from tfrfs.spark.partitioning import by_folder, key_columns
@@ -26,7 +31,7 @@ _SORTED_AT_ONCE = 32 << 20
 class Report(NamedTuple):
     """What a task staged, and the settings that only tasks can see."""
 
-    parts: list[Part]
+    parts: list[Part] | list[LoggedShard]
     codec: str | None
     overwrite_mode: str | None
 
@@ -46,7 +51,9 @@ class WriteJob:
         _packing(options)
         self._options, self._session, self._overwrite = options, session, overwrite
         self._job = PartsJob(session.locate(options.path or "", options.storage_options))
-        self._job.check_destination({""} if overwrite and not self._keys else ())
+        self._commit = self._plan_commit()
+        if not self._commit:
+            self._job.check_destination({""} if overwrite and not self._keys else ())
         self._published = False
 
     @classmethod
@@ -73,7 +80,13 @@ class WriteJob:
     def stage(self, batches: Iterable[pa.RecordBatch]) -> Report:
         """Write one partition's rows where no reader looks. This runs in a task."""
         options, task, threads = self._settled_options(), TaskContext.get(), task_cores()
-        with Attempt(self._job, task.partitionId() if task else 0, _packing(options), options.max_records) as attempt:
+        attempt: Attempt | DatasetAttempt
+        if self._commit:
+            self._refuse_dynamic_overwrite(options)
+            attempt = self._commit.attempt(options.max_records or None)
+        else:
+            attempt = Attempt(self._job, task.partitionId() if task else 0, _packing(options), options.max_records)
+        with attempt:
             for folder, batch in self._placed(batches):
                 for block in to_blocks(batch, options.record_type, threads):
                     attempt.add(folder, block)
@@ -81,20 +94,16 @@ class WriteJob:
 
     def publish(self, reports: Sequence[Report]) -> None:
         """Check the parts of the tasks that succeeded, and publish them. This runs on the driver."""
-        parts = [part for report in reports for part in report.parts]
+        parts: list[Any] = [part for report in reports for part in report.parts]
         _, codec, overwrite_mode = reports[0] if reports else self.stage([])
-        replaced = {""} if self._overwrite else set()
-        if self._overwrite and self._keys and overwrite_mode == "dynamic":
-            replaced = {posixpath.dirname(part.name) for part in parts}
-        if not parts:  # A folder with only _SUCCESS is what a lost output looks like.
-            with Attempt(self._job, 0, _packing(dataclasses.replace(self._options, codec=codec)), None) as attempt:
-                attempt.output("")
-            parts = attempt.parts
-        self._job.publish(parts, replaced)
+        if self._commit:
+            self._commit.publish(parts)
+        else:
+            self._publish_parts(parts, codec, overwrite_mode)
         self._published = True
 
     def abort(self) -> None:
-        """Delete whatever is still staged."""
+        """Delete whatever is still staged. In a dataset, that is left to a vacuum."""
         self._job.discard()
 
     def __enter__(self) -> Self:
@@ -111,6 +120,41 @@ class WriteJob:
             error.add_note(f"Staged data may be left, as removing it failed too: {failure}")
         if error is None:
             raise ValueError(f"nothing was written to {self._job.folder.url}: the job was never committed")
+
+    def _publish_parts(self, parts: list[Part], codec: str | None, overwrite_mode: str | None) -> None:
+        replaced = {""} if self._overwrite else set()
+        if self._overwrite and self._keys and overwrite_mode == "dynamic":
+            replaced = {posixpath.dirname(part.name) for part in parts}
+        if not parts:  # A folder with only _SUCCESS is what a lost output looks like.
+            with Attempt(self._job, 0, _packing(dataclasses.replace(self._options, codec=codec)), None) as attempt:
+                attempt.output("")
+            parts = attempt.parts
+        self._job.publish(parts, replaced)
+
+    def _plan_commit(self) -> DatasetJob | None:
+        """None unless the folder is a dataset, or is to become one."""
+        options, folder = self._options, self._job.folder
+        if not (dataset := Dataset(folder) if options.makes_dataset else find_dataset(folder)):
+            if options.commit_id is not None:
+                raise ValueError(f"{folder.url} is no dataset, so commitId means nothing: dataset=true makes one")
+            return None
+        check_id(options.commit_id)
+        self._refuse_dynamic_overwrite(options)
+        staging = dataset.staging(
+            "w" if self._overwrite else "a",
+            compression="infer" if options.codec is None else options.codec or None,
+            level=options.level,
+            chunk_size=options.chunk_size,
+            single_member=options.single_member,
+        )
+        return DatasetJob(dataset, staging, options.commit_id)
+
+    def _refuse_dynamic_overwrite(self, options: Options) -> None:
+        if self._overwrite and self._keys and options.overwrite_mode == "dynamic":
+            raise ValueError(
+                f"{self._job.folder.url} is a dataset, whose overwrite replaces every partition: "
+                "set partitionOverwriteMode to static if that is what you mean"
+            )
 
     def _settled_options(self) -> Options:
         """The options, with the query's settings in place of those not given."""

@@ -47,6 +47,10 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
+def _flag(text: str) -> bool:
+    return _one_of("true", "false")(text) == "true"
+
+
 def _count(text: str) -> int:
     if not re.fullmatch(r"[0-9]+", text):
         raise ValueError(f"expected a whole number, not {text!r}")
@@ -89,7 +93,9 @@ _WRITING: _Table = {
     "maxRecordsPerFile": ("max_records", _count),
     "compressionLevel": ("level", _count),
     "chunkSize": ("chunk_size", parse_size),
-    "singleMember": ("single_member", lambda text: _one_of("true", "false")(text) == "true"),
+    "singleMember": ("single_member", _flag),
+    "dataset": ("makes_dataset", _flag),
+    "commitId": ("commit_id", str),
 }
 
 
@@ -114,6 +120,8 @@ class Options:
     level: int | None = None
     chunk_size: int | None = None
     single_member: bool = False
+    makes_dataset: bool = False
+    commit_id: str | None = None
 
     @classmethod
     def parse(cls, given: Mapping[str, object], *, writing: bool) -> Self:

@@ -29,7 +29,7 @@ from tfrfs.write.recovery import SideFolder, clear_way
 # As Hadoop and Spark name them, so that someone's "part-1-intro.md" is none.
 _PART = re.compile(r"([^/]+=[^/]*/)*part-(([mr]-)?[0-9]{5,}([-._][^/]*)?|unfinished-[0-9a-f]+)")
 _SUFFIXES = {None: "", "gzip": ".gz", "zlib": ".deflate"}  # Hadoop's readers go by these.
-_MOST_OPEN = 16
+MOST_OPEN = 16
 
 
 class Part(NamedTuple):
@@ -175,7 +175,7 @@ class Attempt:
     def output(self, folder: str) -> Output:
         """The open part of `folder`, which is started if there is none."""
         if folder not in self._open:
-            if len(self._open) == _MOST_OPEN:
+            if len(self._open) == MOST_OPEN:
                 # Closing the oldest would, with folders that come round in turn, always close the next one needed.
                 self._close(next(reversed(self._open)))
             name = f"part-{self._task:05d}-{self._job.id}-c{next(self._numbers):03d}.tfrecord"
