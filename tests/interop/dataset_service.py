@@ -4,6 +4,7 @@
 piece of work, and goes on from that file when it is started again.
 """
 
+import itertools
 import json
 import os
 import random
@@ -13,10 +14,12 @@ from datetime import timedelta
 from pathlib import Path
 
 import tfrfs
+from tests.storage.credentials import refreshing_session
+from tfrfs.storage.retry import ExpiredError
 
 SECRET = b"to be erased"
-# What a role may meet, and then simply tries again: a lost race, a vacuumed version, or refused credentials.
-EXPECTED = tfrfs.ConflictError, tfrfs.ExpiredVersionError, tfrfs.MissingShardError, PermissionError
+# What a role may meet, and then simply tries again: a lost race, a vacuumed version, or credentials refused thrice.
+EXPECTED = tfrfs.ConflictError, tfrfs.ExpiredVersionError, tfrfs.MissingShardError, ExpiredError
 
 
 def files_of(upload):
@@ -40,7 +43,8 @@ def lines_of(role):
 
 
 def the_dataset():
-    return tfrfs.Dataset(os.environ["DATASET"], storage_options=json.loads(os.environ["STORAGE"]))
+    options = {"endpoint_url": os.environ["ENDPOINT"], "session": refreshing_session(itertools.repeat("fresh"))}
+    return tfrfs.Dataset(os.environ["DATASET"], storage_options=options)
 
 
 def app():

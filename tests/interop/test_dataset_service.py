@@ -30,7 +30,7 @@ WORKERS, UPLOADS, KILL_EVERY, KEPT_SECONDS = (
     (16, 2000, 25, 60) if os.environ.get("TFRFS_SOAK") == "all" else (4, 60, 5, 3)
 )
 ROLES = "compactor", "eraser", "follower", "trainer"
-# A 200 with an error in it, and the changes of a body, are made by the stub and not by the proxy.
+# The proxy cannot change a reply's body, as the sweep's stub also does.
 FAULTS = {
     name: (way.status, way.body) if isinstance(way, Reply) else way
     for name, way in WAYS["s3"].items()
@@ -118,12 +118,12 @@ def public(names):
 
 def test_every_acknowledged_record_is_there_once(seaweed, watched, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (proxy, place), url = watched(seaweed), seaweed / "uploads"
+    proxy, url = watched(seaweed)[0], seaweed / "uploads"
     dataset, refusals = tfrfs.Dataset(url, **seaweed.kw), Counter()
     with dataset.writer() as writer:
         writer.write_many(tfrfs.encode({"filename": name, "data": data}) for name, data in files_of(0).items())
     proxy.fault = bursts = Bursts()
-    environment = {"DATASET": url, "STORAGE": json.dumps(place.options), "KEPT_SECONDS": str(KEPT_SECONDS)}
+    environment = {"DATASET": url, "ENDPOINT": proxy.url, "KEPT_SECONDS": str(KEPT_SECONDS)}
     service = (
         "--workers",
         str(WORKERS),

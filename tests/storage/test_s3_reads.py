@@ -20,7 +20,7 @@ from botocore.credentials import Credentials
 
 import tfrfs
 from tests.proxy import proxying
-from tests.reference import framed
+from tests.reference import framed, noise, write
 from tests.storage.credentials import refreshing_session
 from tests.storage.s3_stub import error, s3_stub
 from tests.storage.stub_server import Reply, certificates
@@ -288,3 +288,14 @@ def test_a_stream_fetches_more_small_shards_at_once(stub, size, ahead):
     assert next(records) == bytes(size - 16) and not first_ones.broken
     assert sum(request.name[2:].isdigit() for request in stub.log) == ahead
     records.close()
+
+
+def test_a_stream_asks_for_an_index_only_if_another_program_wrote_the_object(stub):
+    records = noise(5, 1000)
+    write("s3://bkt/a", records, **stub.kw)
+    stub.log = []
+    assert list(tfrfs.read("s3://bkt/a", **stub.kw)) == records
+    assert [request.name for request in stub.log] == ["a", "a"]
+    stub.put("a", framed(records[:3]))
+    with pytest.raises(tfrfs.CorruptError, match="truncated"):
+        list(tfrfs.read("s3://bkt/a", **stub.kw))

@@ -155,18 +155,18 @@ def _begins_as(now: Entry, earlier: Entry, tail: int | None) -> bool:
 class Records(itertools.chain[bytes]):
     """The records of some blocks. A generator would cost a small record more than all its checks do."""
 
-    _blocks: Generator[Block, None, None]
+    blocks: Generator[Block, None, None]  # For a caller that wants these in place of the records.
 
     @classmethod
     def of(cls, blocks: Generator[Block, None, None]) -> "Records":
         records = cls.from_iterable(map(Block.records, blocks))
         assert isinstance(records, Records)
-        records._blocks = blocks
+        records.blocks = blocks
         return records
 
     def close(self) -> None:
         """Stop early, and release the file and any threads now."""
-        self._blocks.close()
+        self.blocks.close()
         for _ in self:
             pass
 
@@ -179,11 +179,19 @@ class ShardStream:
         # A file object is read on from where it stands. Only to compare it with an index is its size needed.
         self.source = open_source(entry, None if entry.info or entry.sidecar else FileInfo(None, None))
         self.source.prefetch()
-        self._stored: StoredIndex | None = None
         self._truncation: str | None = None
+        # A remote index costs a request, and only tells whether the shard was cut short.
+        self._uses_index = not (self.source.is_known_whole and entry.sidecar and not entry.sidecar.named)
+        if self._uses_index:
+            _ = self._stored
+
+    @lazy_property
+    def _stored(self) -> StoredIndex | None:
         with contextlib.suppress(BadIndexError, ConflictError):
-            if stored := entry.sidecar and entry.sidecar.open():
-                self._truncation, self._stored = stored.truncation(self.source), stored
+            if stored := self.entry.sidecar and self.entry.sidecar.open():
+                self._truncation = self._truncation or stored.truncation(self.source)
+                return stored
+        return None
 
     def is_one_long_stream(self) -> bool:
         """Whether it is compressed, and not in our members, which use all cores by themselves."""
@@ -242,7 +250,7 @@ class ShardStream:
 
     def _hints(self) -> Hints | None:
         """Record lengths straight from a local index, a block's worth at a time. That saves searching for frames."""
-        if not self._stored:
+        if not (self._uses_index and self._stored):
             return None
         summary, location = self._stored.summary, self._stored.sidecar.location
         if summary.records <= _WORTH_HINTS or location.store.is_remote:

@@ -253,6 +253,8 @@ class Store(abc.ABC):
 class Source(abc.ABC):
     """One version of a file. Threads may share it, and a read never returns bytes of another version."""
 
+    is_known_whole = False  # Whether a read has shown that tfrfs wrote this very version, and so all of it.
+
     def __init__(self, location: Location, info: FileInfo) -> None:
         self.location = location
         self.info = info

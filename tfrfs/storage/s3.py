@@ -15,7 +15,7 @@ from tfrfs.format.index import EDGE
 from tfrfs.storage import s3_client, write_ids
 from tfrfs.storage.base import SIDE_FOLDER, Expect, FileInfo, Location, Source, Stage, Traits
 from tfrfs.storage.buckets import LABEL, BucketStore, Details, Listing, is_side_file, is_staged
-from tfrfs.storage.objects import PreconditionFailed
+from tfrfs.storage.objects import WRITE_IDS, PreconditionFailed
 from tfrfs.storage.retry import retrying
 from tfrfs.storage.s3_reads import get_range
 from tfrfs.storage.s3_upload import S3Upload, attributes_in, precondition, stranded
@@ -87,6 +87,7 @@ class S3Store(BucketStore):
             raise
         if reply["ETag"].strip('"') != etag:  # Not every server honours the precondition.
             raise source.changed()
+        source.is_known_whole = WRITE_IDS in reply.get("Metadata", ())
         data: bytes = reply["Body"]
         return data
 

@@ -21,7 +21,7 @@ from botocore.httpchecksum import handle_checksum_body
 from botocore.parsers import ResponseParserError, RestXMLParser
 
 from tfrfs.storage import s3_client
-from tfrfs.storage.objects import network_error
+from tfrfs.storage.objects import WRITE_IDS, network_error
 from tfrfs.storage.ranges import span
 from tfrfs.storage.s3_connections import Connections, Reply, goes_direct
 
@@ -141,6 +141,8 @@ class _Route:
             handle_checksum_body(raw, response, self._sent.request.context, self._operation)
             response["body"].read()  # type: ignore[attr-defined]
         if status < 300 and not in_full:
-            return {"Body": body, "ETag": headers.get("etag"), "ContentRange": headers.get("content-range", "")}
+            ours = {WRITE_IDS: ids} if (ids := headers.get(f"x-amz-meta-{WRITE_IDS}")) else {}
+            stated = headers.get("content-range", "")
+            return {"Body": body, "ETag": headers.get("etag"), "ContentRange": stated, "Metadata": ours}
         response = {"status_code": status, "headers": HeadersDict(headers), "body": body * (status >= 300)}
         return dict(RestXMLParser().parse(response, self._operation.output_shape), Body=body)
