@@ -101,7 +101,8 @@ def test_types_round_trip_through_a_schema(type, values, nulls):
         (pa.int64(), 1, [1, 2], "has 2 values"),
         (pa.int64(), None, np.array([], int), "has 0 values"),
         (pa.int64(), None, 0.5, "holds float values"),
-        (pa.float32(), 0.5, 1, "holds int64 values"),
+        (pa.float32(), 0.5, 2**24 + 1, "would become 16777216"),
+        (pa.float32(), 0.5, "a", "holds bytes values"),
         (pa.int8(), 1, 128, "128"),
         (pa.uint64(), 1, -1, "-1"),
         (pa.bool_(), 1, 2, "neither 0 nor 1"),
@@ -155,6 +156,19 @@ def test_mixed_kinds_name_both_records_and_can_be_left_out():
         with pytest.raises(ExampleError, match=rf"record {len(some) - 1}: feature 'x': .* int64 values in record 0"):
             decode(some)
     assert decode(rows, columns=["y"])["y"][0].as_py() == [1]
+
+
+def test_ints_among_floats_make_a_float_column():
+    rows = [{"x": 1}, {"x": [0.5, 1.5]}, {"x": None}, {"x": [-(2**24), 3]}]
+    for gap in ([], [{"pad": PADDING}] * 2000):
+        column = decode([*rows[:1], *gap, *rows[1:]])["x"]
+        assert column.type == pa.list_(pa.float32())
+        assert column.drop_null().to_pylist() == [[1], [0.5, 1.5], [-(2**24), 3]]
+    assert decode(rows[:1], schema=pa.schema({"x": pa.float32()}))["x"].to_pylist() == [1]
+    steps = [tfrfs.encode_sequence({}, {"x": each}) for each in ([1, 2], [0.5])]
+    assert decode(steps)["x"].to_pylist() == [[[1], [2]], [[0.5]]]
+    with pytest.raises(ExampleError, match="'x': holds floats, and ints that no float can hold"):
+        decode([{"x": 2**53 + 1}, {"x": 0.5}])
 
 
 def test_columns_choose_and_order(numbered):

@@ -125,9 +125,10 @@ def _cast(values: pa.Array, type: pa.DataType) -> pa.Array:
     # Arrow's checked cast lets these two lose a value.
     if pa.types.is_boolean(type) and len(wrong := values.filter(pc.not_equal(pc.bit_wise_and(values, ~1), 0))):
         raise ValueError(f"{wrong[0]} is neither 0 nor 1, but its column is bool")
-    if pa.types.is_float16(type):
-        narrow_floats(values.to_numpy(zero_copy_only=False), np.float16)
     try:
+        if pa.types.is_floating(type):
+            values = values.cast(pa.float64()) if pa.types.is_integer(values.type) else values
+            narrow_floats(values.to_numpy(zero_copy_only=False), type.to_pandas_dtype())
         return values.cast(type)
     except pa.ArrowInvalid as error:
         raise ValueError(f"does not fit {type}: {error}") from None

@@ -147,10 +147,12 @@ class _Assembler:
                 continue
             if key in self._kinds:
                 for kind, place in found.kinds.items():
-                    if kind != self._kinds[key]:
+                    if kind != self._kinds[key] and (kind, self._kinds[key]) != ("int64", "float"):
                         reason = f"holds {kind} values, but its column is {self.columns[key].type}"
                         if self._sampled and self._kinds[key] is None:
                             reason = f"had no kind in the records sampled for the schema: {_REMEDY}"
+                        elif (kind, self._kinds[key]) == ("float", "int64"):
+                            reason += f": {_REMEDY if self._sampled else 'a float column takes both'}"
                         raise ExampleError(reason, *place, key.name)
             elif self._strict:
                 raise ExampleError(unlisted, *found.first, key.name)

@@ -19,6 +19,8 @@ from tfrfs.format.frames import LARGEST_RECORD, Block, offsets_of
 from tfrfs.format.kernels import decoding as kernels
 from tfrfs.format.kernels.wire import (
     DONE,
+    FLOAT,
+    INT64,
     IRREGULAR,
     KIND_NAMES,
     KINDLESS,
@@ -41,7 +43,10 @@ _ONLY_KIND = {bit: name for name, bit in _BITS.items()}
 
 @dataclasses.dataclass
 class Scan:
-    """The features of some neighbouring records. `arrays` lacks those that are absent throughout or of mixed kinds."""
+    """The features of some neighbouring records.
+
+    `arrays` lacks those that are absent throughout, or mix bytes with numbers. Ints among floats make one of float64.
+    """
 
     start: Place
     size: int  # The larger of the bytes read and the bytes decoded.
@@ -133,7 +138,7 @@ class Scanner:
                 first, lengths = Place(url, start + firsts[number]), (shortest, longest) if seen else None
                 scan.survey.features[keys[number]] = FeatureSurvey(kinds, first, present, kindless, lengths, None)
         if self._values:
-            scan.arrays.update((keys[number], array) for number, array in columns.arrays())
+            scan.arrays.update((keys[number], array) for number, array in columns.arrays(scan.start, keys))
             scan.size = max(scan.size, columns.size)
 
     def _add_feature_lists(self, scan: Scan, data: NDArray[Any], keys: list[Key], spans: NDArray[Any]) -> None:
@@ -145,7 +150,7 @@ class Scanner:
         steps = np.empty((bounds[-1], 2), np.uint32)
         kernels.split_steps(data, cells, counts.ravel(), steps)
         columns = _Columns(data, steps, bounds)
-        arrays = dict(columns.arrays()) if self._values else {}
+        arrays = dict(columns.arrays(scan.start, keys)) if self._values else {}
         scan.size = max(scan.size, columns.size)
         present = spans[:, :, 0] != 0
         for number in np.flatnonzero(present.any(axis=1)).tolist():
@@ -184,8 +189,8 @@ class _Columns:
         found = [(int((kinds == kind).argmax()), name) for kind, name in KIND_NAMES.items() if seen >> kind & 1]
         return {name: cell for cell, name in sorted(found)}
 
-    def arrays(self) -> Iterator[tuple[int, pa.Array]]:
-        """The number and list array of each column that has exactly one kind."""
+    def arrays(self, place: Place, keys: list[Key]) -> Iterator[tuple[int, pa.Array]]:
+        """The number and list array of each column that has one kind, or ints and floats."""
         rows = {kind: [row for row in self.rows if row[KINDS] == bit] for kind, bit in _BITS.items()}
         ints = allocate(sum(row[VALUES] for row in rows["int64"]), np.int64)
         floats = allocate(sum(row[VALUES] for row in rows["float"]), np.float32)
@@ -197,20 +202,38 @@ class _Columns:
         unused = {"int64": ints, "float": floats, "bytes": ends}
         bounds = self._bounds.tolist()
         for number, row in enumerate(self.rows):
-            if (kind := _ONLY_KIND.get(row[KINDS])) is None:
-                continue
-            count = row[VALUES] + (kind == "bytes")
-            buffers, unused[kind] = [None, pa.py_buffer(unused[kind][:count])], unused[kind][count:]
-            if kind == "bytes":
-                buffers.append(pa.py_buffer(strings[: row[SIZE]]))
-                strings = strings[row[SIZE] :]
-            values = pa.Array.from_buffers(VALUE_TYPES[kind], row[VALUES], buffers, 0)
             start, stop = bounds[number : number + 2]
+            offsets = self._offsets[start + number : stop + number + 1]
+            if kind := _ONLY_KIND.get(row[KINDS]):
+                count = row[VALUES] + (kind == "bytes")
+                buffers, unused[kind] = [None, pa.py_buffer(unused[kind][:count])], unused[kind][count:]
+                if kind == "bytes":
+                    buffers.append(pa.py_buffer(strings[: row[SIZE]]))
+                    strings = strings[row[SIZE] :]
+                type, values = _LIST_TYPES[kind], pa.Array.from_buffers(VALUE_TYPES[kind], row[VALUES], buffers, 0)
+            elif row[KINDS] == 1 << INT64 | 1 << FLOAT:
+                try:
+                    type, values = pa.list_(pa.float64()), self._numbers(start, stop, np.diff(offsets))
+                except pa.ArrowInvalid:
+                    reason = "holds floats, and ints that no float can hold: leave it out with columns=, or read rows"
+                    raise ExampleError(reason, place.url, feature=keys[number].name) from None
+            else:
+                continue
             valid = self.kinds[start:stop] if row[PRESENT] - row[KINDLESS] < stop - start else None
-            yield (
-                number,
-                _list_array(_LIST_TYPES[kind], valid, self._offsets[start + number : stop + number + 1], values),
-            )
+            yield number, _list_array(type, valid, offsets, values)
+
+    def _numbers(self, start: int, stop: int, lengths: NDArray[Any]) -> pa.Array:
+        """The values of a column of ints and floats, which the kernel takes as a column of each."""
+        kinds, spans = self.kinds[start:stop], self._spans[start:stop]
+        is_int, parts = (kinds == INT64).repeat(lengths), [spans[kinds == INT64], spans[kinds == FLOAT]]
+        ints, floats = np.empty(is_int.sum(), np.int64), np.empty(len(is_int) - is_int.sum(), np.float32)
+        measures = np.zeros((2, MEASURES), np.int64)
+        measures[:, KINDS] = 1 << INT64, 1 << FLOAT
+        layout = np.concatenate(parts), offsets_of(np.array(list(map(len, parts)))), measures
+        kernels.fill(self._data, *layout, ints, floats.view(np.uint8), np.empty(0, np.uint8), np.empty(0, np.int32))
+        numbers = np.empty(len(is_int))
+        numbers[is_int], numbers[~is_int] = pa.array(ints).cast(pa.float64()), floats
+        return pa.array(numbers)
 
 
 def _list_array(type: pa.DataType, valid: NDArray[Any] | None, offsets: NDArray[Any], values: pa.Array) -> pa.Array:

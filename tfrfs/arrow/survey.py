@@ -66,9 +66,13 @@ class FeatureSurvey(NamedTuple):
         )
 
     def kind(self, name: str) -> str | None:
-        """The feature's one kind, if any. More than one is an error, since no column could hold them."""
+        """The feature's kind, if any. Ints among floats count as floats, but no column could hold bytes and numbers."""
+        if self.kinds.keys() == {"int64", "float"}:
+            return "float"
         if len(self.kinds) > 1:
             (kind, first), (other, place), *_ = self.kinds.items()
+            if "bytes" not in (kind, other):
+                other, place = "bytes", self.kinds["bytes"]
             reason = f"holds {other} values, but {kind} values in {first}: leave it out with columns=, or read rows"
             raise ExampleError(reason, *place, name)
         return next(iter(self.kinds), None)
