@@ -20,6 +20,7 @@ from tfrfs.storage.resolve import Resolver
 @click.command()
 @options.sources
 @click.argument("dst")
+@options.key
 @options.packing
 @options.dry_run
 @options.as_json
@@ -42,18 +43,24 @@ def append(src: Any, dst: str, dry_run: bool, as_json: bool, **packing: Any) -> 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # So that -1 is a position.
 @options.source
-@click.argument("positions", nargs=-1, required=True)
+@click.argument("positions", nargs=-1)
+@options.where
 @options.output("Leave SRC as it is, and write to this file, folder/ or {shard} pattern.")
 @options.writing
 @options.dry_run
 @options.as_json
-def remove(src: Any, positions: tuple[str, ...], dst: Any, dry_run: bool, as_json: bool, **writing: Any) -> None:
-    """Remove records by position in the whole of SRC: 7, -1, or 10:20 for 10 to 19."""
+def remove(
+    src: Any, positions: tuple[str, ...], where: str | None, dst: Any, dry_run: bool, as_json: bool, **writing: Any
+) -> None:
+    """Remove records by position in the whole of SRC: 7, -1, or 10:20 for 10 to 19. Or remove them --where."""
+    if bool(positions) == (where is not None):
+        raise click.UsageError("give either positions or --where")
     if dst is None and not isinstance(src, str):
         raise click.UsageError("standard input cannot be edited in place: add --output")
     with console.progress("removing") as progress:
         editor = _editor(src, writing, progress, dry_run, in_place=dst is None)
-        doomed = editor.select(np.concatenate([_numbers(position, editor.records) for position in positions]))
+        numbers = [_numbers(position, editor.records) for position in positions]
+        doomed = editor.select(np.concatenate(numbers) if where is None else where)
         outcome = editor.remove(doomed, dst)
     line = f"{'would remove' if dry_run else 'removed'} {counted(len(doomed), 'record')}"
     _report(outcome, dry_run, as_json, dst, line, removed=len(doomed))

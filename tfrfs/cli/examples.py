@@ -11,9 +11,10 @@ import click
 from tfrfs.cli import console, options
 from tfrfs.cli.messages import MessageType
 from tfrfs.cli.printing import WIDEST, Printer, rows_in
-from tfrfs.errors import printable
+from tfrfs.errors import printable, require
 from tfrfs.format.frames import Block
 from tfrfs.operations.tailing import follow_file, last_records
+from tfrfs.read.conditions import fitting_blocks, masks
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.stream import read_blocks, stream
 from tfrfs.storage.resolve import Resolver
@@ -75,13 +76,19 @@ def tail(src: Any, count: int, follow: bool, **reading: Any) -> None:
 
 @click.command()
 @options.sources
+@options.where
 @showing
 @options.reading
-def cat(src: Any, **reading: Any) -> None:
+def cat(src: Any, where: str | None, **reading: Any) -> None:
     """Print every record, decoded if it is an Example or SequenceExample."""
     printer, listing = _open(src, reading)
     with contextlib.closing(stream(listing)) as blocks:
-        printer.print(rows_in(blocks))
+        if where is None:
+            return printer.print(rows_in(blocks))
+        first = 0
+        for block, fits in masks(blocks, where):  # Each keeps its position in SRC as its label.
+            printer.print(itertools.compress(rows_in([block]), fits), map(str, first + fits.nonzero()[0]))
+            first += len(block)
 
 
 @click.command()
@@ -115,10 +122,11 @@ def schema(src: Any, sample: int | None, as_json: bool, **reading: Any) -> None:
     )
 
 
-def convert_to_parquet(entries: list[Entry], dst: str, mode: str, scalars: bool, **reading: Any) -> int:
+def convert_to_parquet(
+    entries: list[Entry], dst: str, mode: str, scalars: bool, where: str | None, **reading: Any
+) -> int:
     """Write the Examples in some shards as one Parquet file. Returns the number of rows."""
-    import tfrfs.arrow
-    from tfrfs.arrow.decoding import survey_blocks
+    from tfrfs.arrow.decoding import decode_blocks, decode_sampled, survey_blocks
     from tfrfs.arrow.parquet import write_parquet
 
     location = Resolver(reading["storage_options"]).locate(dst)
@@ -127,11 +135,13 @@ def convert_to_parquet(entries: list[Entry], dst: str, mode: str, scalars: bool,
         raise click.UsageError("--scalars reads the records twice, so they cannot come from a pipe")
 
     def read() -> Any:
+        batch_reader = require("pyarrow", "arrow").RecordBatchReader.from_batches
+        blocks = fitting_blocks(read_blocks(entries, **reading), where)
         if once:
-            return tfrfs.arrow.read(entries, **reading)
+            return batch_reader(*decode_sampled(blocks, None))
         survey = survey_blocks(read_blocks(entries, **reading))
         survey.check_density()
-        return tfrfs.arrow.read(entries, schema=survey.schema(scalars=scalars), **reading)
+        return batch_reader(schema := survey.schema(scalars=scalars), decode_blocks(blocks, schema))
 
     return write_parquet(location, read, "anything" if mode == "w" else "absent")
 

@@ -2,8 +2,9 @@
 
 import base64
 import itertools
+import re
 import sys
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 import click
@@ -13,17 +14,23 @@ from tfrfs.cli import console, options
 from tfrfs.cli.console import counted
 from tfrfs.operations.inspection import tensorflow_patterns
 from tfrfs.operations.verification import problems_of
+from tfrfs.read.conditions import masks
+from tfrfs.read.keys import last_in_stream
 from tfrfs.read.listing import Listing
 from tfrfs.read.shard_names import MOST_NAMED, some
+from tfrfs.read.stream import read_blocks, stream
 from tfrfs.storage.resolve import Resolver
 
 
 @click.command()
 @options.sources
+@options.where
 @options.reading
 @options.as_json
-def count(src: Any, as_json: bool, **reading: Any) -> None:
+def count(src: Any, where: str | None, as_json: bool, **reading: Any) -> None:
     """Print the number of records."""
+    if where is not None:
+        return _count_where(src, where, as_json, reading)
     with console.progress("counting") as progress:
         shards = tfrfs.info(src, progress=progress, **reading)
     total = sum(shard.records for shard in shards)
@@ -33,20 +40,25 @@ def count(src: Any, as_json: bool, **reading: Any) -> None:
 
 @click.command(context_settings={"ignore_unknown_options": True})  # So that -1 is a number.
 @options.source
-@click.argument("numbers", nargs=-1, required=True, type=int)
+@click.argument("wanted", metavar="NUMBERS...", nargs=-1)
+@click.option("--key", metavar="FEATURE", help="Take values of this feature in place of numbers, as in --key id 7.")
 @options.reading
 @options.as_json
-def get(src: Any, numbers: tuple[int, ...], as_json: bool, **reading: Any) -> None:
-    """Print records by number, from 0. Negative numbers count from the end.
+def get(src: Any, wanted: tuple[str, ...], key: str | None, as_json: bool, **reading: Any) -> None:
+    """Print records by number, from 0, or by key. Negative numbers count from the end.
 
     A pipe gets the exact bytes, a terminal gets them escaped, and --json gives a line with base64 for each.
     """
-    entries = Listing(src, Resolver(reading["storage_options"])).entries
-    if any(entry.is_stream() for entry in entries):
-        records = _from_stream(src, numbers, reading)
+    if not wanted:
+        raise click.UsageError("give the records' numbers, or a feature and its values, as in --key id 7")
+    numbers = tuple(map(click.INT, wanted)) if key is None else ()
+    is_stream = any(entry.is_stream() for entry in Listing(src, Resolver(reading["storage_options"])).entries)
+    if key is not None:
+        found = _by_key(src, key, wanted, is_stream, reading)
     else:
-        records = tfrfs.Reader(src, **reading).take(numbers)
-    for number, record in zip(numbers, records, strict=True):
+        records = _from_stream(src, numbers, reading) if is_stream else tfrfs.Reader(src, **reading).take(numbers)
+        found = list(zip(numbers, records, strict=True))
+    for number, record in found:
         if as_json or sys.stdout.isatty():
             data = {"record": number, "size": len(record), "base64": base64.b64encode(record).decode()}
             console.report(as_json, data, repr(record))
@@ -74,6 +86,7 @@ def info(src: Any, as_json: bool, **reading: Any) -> None:
             f"  size         {stored}{shard.uncompressed_size:,} uncompressed",
             f"  compression  {shard.compression or 'none'}",
             f"  index        {'yes' if shard.indexed else 'no'}",
+            *([f"  key          {shard.key}"] if shard.key else []),
             f"  seekable     {'yes' if shard.seekable else 'no'}",
             f"  TensorFlow   {tensorflow}",
             *([f"  advice       {shard.advice}"] if shard.advice else []),
@@ -89,12 +102,23 @@ def info(src: Any, as_json: bool, **reading: Any) -> None:
 @click.option("--from-dali", metavar="FILE", help="Check this DALI text index against the shard, and import it.")
 @click.option("--to-dali", metavar="FILE", help="Write a DALI text index instead, or - for standard output.")
 @click.option("--overwrite", "-f", is_flag=True, help="Replace the DALI index if it exists.")
+@options.key
 @options.reading
 @options.as_json
-def index(src: Any, from_dali: str | None, to_dali: str | None, overwrite: bool, as_json: bool, **reading: Any) -> None:
+def index(
+    src: Any,
+    from_dali: str | None,
+    to_dali: str | None,
+    overwrite: bool,
+    key: str | None,
+    as_json: bool,
+    **reading: Any,
+) -> None:
     """Build or rebuild each shard's index."""
     if from_dali and to_dali:
         raise click.UsageError("give --from-dali or --to-dali, not both")
+    if key is not None and (from_dali or to_dali):
+        raise click.UsageError("a DALI index has no keys: give --key by itself")
     if to_dali:
         dst = sys.stdout.buffer if to_dali == "-" else to_dali
         tfrfs.export_dali_index(src, dst, mode="w" if overwrite else "x", **reading)
@@ -102,7 +126,9 @@ def index(src: Any, from_dali: str | None, to_dali: str | None, overwrite: bool,
     with console.progress("indexing") as progress:
         if from_dali:
             tfrfs.import_dali_index(src, sys.stdin.buffer if from_dali == "-" else from_dali, **reading)
-        shards = tfrfs.info(src, **reading) if from_dali else tfrfs.build_index(src, progress=progress, **reading)
+        shards = (
+            tfrfs.info(src, **reading) if from_dali else tfrfs.build_index(src, key=key, progress=progress, **reading)
+        )
     total = sum(shard.records for shard in shards)
     advice = [f"{shard.url}: {shard.advice}" for shard in shards if shard.advice]
     summary = f"indexed {counted(total, 'record')} in {counted(len(shards), 'shard')}"
@@ -133,6 +159,32 @@ def _report(as_json: bool, data: dict[str, Any], folders: Any, lines: list[str],
     more = ", which --json lists" * (len(patterns) > MOST_NAMED)
     hint = [f"in TensorFlow, a bare * matches more than the shards: use {some(patterns)}{more}"] * bool(patterns)
     console.report(as_json, data | {"tensorflow_patterns": patterns}, *lines, *hint, *verdict)
+
+
+def _count_where(src: Any, where: str, as_json: bool, reading: dict[str, Any]) -> None:
+    listing = Listing(src, Resolver(reading.pop("storage_options")), **reading)
+    counts = Counter(dict.fromkeys((entry.location.url for entry in listing.entries), 0))
+    with console.progress("counting") as progress:
+        for block, fits in masks(stream(listing, progress=progress), where):
+            counts[block.url] += int(fits.sum())
+    each = [{"url": url, "records": records} for url, records in counts.items()]
+    console.report(as_json, {"records": counts.total(), "shards": each}, str(counts.total()))
+
+
+def _by_key(
+    src: Any, feature: str, texts: tuple[str, ...], is_stream: bool, reading: dict[str, Any]
+) -> list[tuple[int, bytes]]:
+    """The position and record for each value. One of digits is an int, or else is text."""
+    forms = [[int(text), text] if re.fullmatch(r"-?[0-9]{1,19}", text) else [text] for text in texts]
+    if is_stream:
+        wanted = [form for each in forms for form in each]
+        last = last_in_stream(read_blocks(src, **reading), feature, wanted).get
+    else:
+        last = tfrfs.Reader(src, **reading).by(feature).last
+    found = [next(filter(None, map(last, each)), None) for each in forms]
+    if None in found:
+        raise LookupError(f"no record has {texts[found.index(None)]!r} as its {feature!r}")
+    return list(filter(None, found))
 
 
 def _from_stream(src: Any, numbers: tuple[int, ...], reading: dict[str, Any]) -> list[bytes]:

@@ -168,6 +168,15 @@ def shard_limits(command: F) -> F:
     )(command)
 
 
+def key(command: F) -> F:
+    return click.option("--key", metavar="FEATURE", help="Index the records by this feature, for `get --key`.")(command)
+
+
+def where(command: F) -> F:
+    text = "Only the records that fit this SQL condition, as in \"label = 3 and name like 'cat%'\"."
+    return click.option("--where", metavar="CONDITION", help=text)(command)
+
+
 def as_json(command: F) -> F:
     return click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")(command)
 

@@ -15,6 +15,7 @@ from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD
 from tfrfs.format.parser import too_large
 from tfrfs.operations.repair import salvage, tidy
 from tfrfs.parallel import ordered_map
+from tfrfs.read.conditions import fitting_blocks
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.shard_names import no_data_error
 from tfrfs.storage.base import FileInfo, Location, redact
@@ -47,6 +48,8 @@ def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int | No
     files = [file for name in src for file in _files_of(resolver.locate(name)) if file.location.identity not in own]
     if not files:
         raise FileNotFoundError("there are no files to pack")
+    if not raw and (writing["index"] is not False if is_set else options.write_options(writing).sidecar(*outputs)):
+        writing["key"] = "filename"
 
     # Names are paths below the folder that holds all the sources, so that cats/1.jpg and dogs/1.jpg stay apart.
     paths = (file.location.path.removesuffix(file.name or file.location.name) for file in files if file.location.path)
@@ -81,10 +84,12 @@ def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int | No
 @options.destination
 @click.option("--scalars", is_flag=True, help="In Parquet, make plain columns of features that always have one value.")
 @importing.table_options
+@options.where
+@options.key
 @options.shard_limits
 @options.writing
 @options.as_json
-def convert(src: Any, dst: Any, scalars: bool, as_json: bool, **writing: Any) -> None:
+def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool, **writing: Any) -> None:
     """Make indexed, seekable shards from TFRecord, CSV, JSON Lines or Parquet files, or turn Examples into Parquet.
 
     DST may be one of the sources, or hold {shard} with a limit for each shard. A name that ends in .parquet is Parquet.
@@ -96,11 +101,11 @@ def convert(src: Any, dst: Any, scalars: bool, as_json: bool, **writing: Any) ->
     if importing.format_of(dst) == "parquet":
         if tables.format or is_sharded(dst, writing["max_records"], writing["max_bytes"]):
             raise click.UsageError("Parquet is written as one file, from TFRecord files")
-        if writing["compression"] != "infer" or writing["level"] is not None:
-            raise click.UsageError("--compression and --level are for TFRecord output: Parquet gets zstd")
+        if writing["compression"] != "infer" or writing["level"] is not None or writing["key"] is not None:
+            raise click.UsageError("--compression, --level and --key are for TFRecord output: Parquet gets zstd")
         reading = {name: writing[name] for name in ("storage_options", "max_record_size")}
         return report_written(
-            as_json, examples.convert_to_parquet(entries, dst, writing["mode"], scalars, **reading), dst
+            as_json, examples.convert_to_parquet(entries, dst, writing["mode"], scalars, where, **reading), dst
         )
     if scalars:
         raise click.UsageError("--scalars is for Parquet output")
@@ -109,7 +114,7 @@ def convert(src: Any, dst: Any, scalars: bool, as_json: bool, **writing: Any) ->
             listing.refuse_losing_partitions(listing.resolver.locate(dst))
             del writing["max_record_size"]
             with open_writer(dst, **writing) as writer:
-                for block in tables.blocks():
+                for block in fitting_blocks(tables.blocks(), where):
                     writer.write_block(block)
                     if progress:
                         progress(len(block.data))
@@ -117,7 +122,7 @@ def convert(src: Any, dst: Any, scalars: bool, as_json: bool, **writing: Any) ->
         else:
             if is_sharded(dst, writing["max_records"], writing["max_bytes"]):
                 writing["max_bytes"] = sys.maxsize if writing["max_bytes"] is None else writing["max_bytes"]
-            records = tfrfs.convert(src, dst, progress=progress, **writing)
+            records = tfrfs.convert(src, dst, where=where, progress=progress, **writing)
     report_written(as_json, records, dst)
 
 

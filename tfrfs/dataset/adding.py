@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfrfs.dataset.committing import Committer, Outcome, Proposal, digest
+from tfrfs.dataset.keys import KEY, catalog_version, key_at
 from tfrfs.dataset.staging import ShardName, StagedShards, Staging
 from tfrfs.errors import BadIndexError, ConflictError, MissingShardError
 from tfrfs.operations.indexing import build_index
@@ -49,7 +50,8 @@ def adopt(committer: Committer, max_record_size: int | None = None, refuse: bool
         if latest.version:
             raise log.root.refusal("absent")
         _mark(log.root, shards)
-        return Proposal(Body(shards), next(iter(codecs)))
+        key = next(filter(None, (shard.summary.key for shard in shards)), None)
+        return Proposal(Body(shards, metadata={KEY: key} if key else None), next(iter(codecs)))
 
     with contextlib.suppress(FileExistsError):  # Another writer has adopted them.
         committer.commit(Operation.ADOPT, propose, 0)
@@ -69,7 +71,8 @@ def begin(
     elif latest.version and mode == "a" and packing.codec != latest.codec:
         advice = "leave `compression` out, or replace all its records with mode='w'"
         raise ValueError(f"{root.url} is {latest.codec or 'plain'}, and all its shards have one codec: {advice}")
-    return Staging(root, latest.version, packing, limits, mode, bool(options.index))
+    key = options.key_rule([key_at(committer.log, latest)])
+    return Staging(root, latest.version, packing, limits, mode, bool(options.index), key)
 
 
 def commit_shards(
@@ -86,6 +89,8 @@ def commit_shards(
         empty.start(staging.packing, "")
         shards = empty.take()
     since = min([staging.since, *(name.since for shard in shards if (name := ShardName.of(shard.path)))])
+    if staging.key and staging.key.excused == "none":
+        metadata = {KEY: staging.key.feature, **metadata}
     paths, cleared = {shard.path for shard in shards}, since
 
     def propose(latest: Header) -> Proposal:
@@ -110,6 +115,8 @@ def commit_shards(
     if outcome.is_duplicate:
         with after_publishing(log.root, "but a second copy is left for `vacuum`"):
             staging.discard(set(shards) - set(log.body(outcome.header.version).added))
+    elif staging.key:
+        catalog_version(log, outcome.header.version)
     return outcome
 
 

@@ -113,17 +113,18 @@ class Dataset:
         chunk_size: int | None = None,
         single_member: bool = False,
         index: bool = True,
+        key: str | None = None,
         max_record_size: int | None = None,
     ) -> DatasetWriter:
         """A writer whose clean close is one commit. `mode` is "a" (append), "w" (replace all) or "x" (be the first).
 
         Of all commits with one `id`, only the first is stored. `metadata` sets these keys, and None deletes one.
         `max_records` and `max_bytes` bound each shard. The codec is the dataset's unless all is replaced, and the
-        other options are as for `Writer`.
+        other options are as for `Writer`. Once a commit has named a `key`, later ones index it too.
         """
         check_id(id)
         metadata, committer = checked_metadata(metadata), self._committer()
-        options = self._options(compression, level, chunk_size, single_member, index)
+        options = self._options(compression, level, chunk_size, single_member, index, key)
         staging = adding.begin(committer, mode, options, ShardLimits(max_records, max_bytes), max_record_size)
         return DatasetWriter(committer, staging, id, metadata)
 
@@ -138,9 +139,10 @@ class Dataset:
         chunk_size: int | None = None,
         single_member: bool = False,
         index: bool = True,
+        key: str | None = None,
     ) -> Staging:
         """Begin one commit whose shards other processes write, each through the result's `writer()`."""
-        options = self._options(compression, level, chunk_size, single_member, index)
+        options = self._options(compression, level, chunk_size, single_member, index, key)
         return adding.begin(self._committer(), mode, options, ShardLimits(max_records, max_bytes))
 
     def commit(
@@ -166,7 +168,7 @@ class Dataset:
         max_record_size: int | None = None,
         progress: Progress = None,
     ) -> int:
-        """Remove the records at these positions, or those for which a function returns true. Return how many.
+        """Remove the records at these positions, or those that fit an SQL condition or a function. Return how many.
 
         They are chosen in `version`, by default the latest, and removed from whichever is the latest at the end. That
         raises `ConflictError` if another commit has rewritten their shards. Earlier versions keep them until `vacuum`.
@@ -220,11 +222,17 @@ class Dataset:
         return Committer(self._root, self._single_writer)
 
     def _options(
-        self, compression: str | None, level: int | None, chunk_size: int | None, single_member: bool, index: bool
+        self,
+        compression: str | None,
+        level: int | None,
+        chunk_size: int | None,
+        single_member: bool,
+        index: bool,
+        key: str | None = None,
     ) -> WriteOptions:
         if not isinstance(index, bool):
             raise TypeError("a dataset keeps its indexes beside its shards, so index must be True or False")
-        return WriteOptions(self._resolver, "w", compression, level, chunk_size, single_member, index)
+        return WriteOptions(self._resolver, "w", compression, level, chunk_size, single_member, index, key)
 
     def _rewrite(self, version: int | None, max_record_size: int | None, progress: Progress) -> rewriting.Rewrite:
         adding.adopt(committer := self._committer(), max_record_size)

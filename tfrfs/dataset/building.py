@@ -61,6 +61,7 @@ def build(
     chunk_size: int | None = None,
     single_member: bool = False,
     index: bool = True,
+    key: str | None = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> int:
@@ -88,6 +89,7 @@ def build(
         chunk_size=chunk_size,
         single_member=single_member,
         index=index,
+        key=key,
     )
     job = _Job(staging, function, items, (id, metadata))
     threads = staging.root.store.concurrency
@@ -113,7 +115,7 @@ class _Job:
     def __init__(self, staging: Staging, function: object, items: list[Any], commit: object) -> None:
         self._root, size = staging.root, max(1, -(-len(items) // _MOST_TASKS))
         runs = {first: items[first : first + size] for first in range(0, len(items), size)}
-        settings = staging.packing, staging.limits, staging.mode, staging.indexed, commit
+        settings = staging.packing, staging.limits, staging.mode, staging.indexed, staging.key, commit
         self.failure_note = "Nothing was committed. Run the same build again to go on from the items that are finished."
         try:
             key = work_digest([function, settings, list(map(work_digest, runs.values()))])

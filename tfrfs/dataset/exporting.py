@@ -29,7 +29,8 @@ def export(snapshot: Snapshot, pattern: Name, options: WriteOptions, progress: P
             target = target.store.link_target(target)
             staged, digest = commit.staging_place(target), shard.summary.fingerprint.encode().hex()
             index = shard.stored.sidecar.location if shard.stored and sidecar else None
-            commit.changes.append(Change(target, before, staged, digest, sidecar, [index.get()] if index else None))
+            key = shard.stored.summary.key if shard.stored else None
+            commit.changes.append(Change(target, before, staged, digest, sidecar, index and [index.get()], key))
             with contextlib.closing(shard.source) as source:
                 if not staged.store.link(source.location, staged):
                     with staged.staging(traits=Traits(like=source.location, copies=True)) as stage:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tfrfs.dataset.adding import refuse_swept
 from tfrfs.dataset.committing import Committer, Proposal
+from tfrfs.dataset.keys import catalog_version, key_at
 from tfrfs.dataset.staging import StagedShards, Staging
 from tfrfs.errors import ConflictError
 from tfrfs.format.scan import Progress
@@ -64,7 +65,11 @@ class Rewrite:
         if not runs:
             return
         log, base = self._committer.log, self._base.header
-        staging = Staging(log.root, base.version, self._options.packing(""), ShardLimits(None, None))
+        # `build_index` may have given the shards keys that the log does not know of.
+        with self._reading():
+            stored = runs[0][0].shard.stored
+        key = self._options.key_rule([key_at(log, base), stored and stored.summary.key])
+        staging = Staging(log.root, base.version, self._options.packing(""), ShardLimits(None, None), key=key)
         added = self._stage(staging, runs)
         paths, retired = {shard.path for shard in added}, [[_logged(cut).path for cut in run] for run in runs]
         drops = [cut for run in runs for cut in run if len(cut.drop)]
@@ -82,7 +87,9 @@ class Rewrite:
             checked = latest
             return Proposal(body, latest.codec, sum(len(cut.drop) for cut in drops))
 
-        self._committer.commit(operation, propose, base.version, on_refusal=lambda: staging.discard(added))
+        outcome = self._committer.commit(operation, propose, base.version, on_refusal=lambda: staging.discard(added))
+        if key:
+            catalog_version(log, outcome.header.version)
 
     def _stage(self, staging: Staging, runs: list[list[Cut]]) -> list[LoggedShard]:
         staged = StagedShards(staging)
@@ -135,7 +142,9 @@ def restore(committer: Committer, old: Snapshot) -> int:
         checked = latest.oldest
         return Proposal(body, old.header.codec)
 
-    return committer.commit(Operation.RESTORE, propose, log.latest().version).header.version
+    restored = committer.commit(Operation.RESTORE, propose, log.latest().version).header.version
+    catalog_version(log, restored)
+    return restored
 
 
 def _logged(cut: Cut) -> LoggedShard:

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 from tfrfs.format.chunks import Packing
 from tfrfs.format.frames import Block
 from tfrfs.format.index import Summary
+from tfrfs.format.key_values import KeyRule
 from tfrfs.index.sidecar import Sidecar, index_beside
 from tfrfs.parallel import for_each
 from tfrfs.read.log_entries import LoggedShard
@@ -56,6 +57,7 @@ class Staging:
     limits: ShardLimits
     mode: str = "a"
     indexed: bool = True
+    key: KeyRule | None = None
     owner: str = field(default_factory=write_ids.WriteId.new)
 
     def writer(self, partition: str = "") -> "StagingWriter":
@@ -81,7 +83,7 @@ class StagedShards:
         path = f"{SHARDS}/{'-'.join(map(str, name))}.shard"
         location = staging.root.below(path)
         stage = location.store.stage(location, "anything", Traits(like=like, copies=bool(like)))
-        write = ShardWrite(stage, packing, Sidecar.default(location) if staging.indexed else None)
+        write = ShardWrite(stage, packing, Sidecar.default(location) if staging.indexed else None, staging.key)
         self._open = path, partition, write
         return write.output
 

@@ -17,6 +17,7 @@ from tfrfs.parallel import for_each, ordered_map
 from tfrfs.read.log_entries import Body, LoggedShard, Operation
 from tfrfs.storage.base import SIDE_FOLDER, Location
 from tfrfs.storage.write_ids import is_running
+from tfrfs.write.catalogs import update_catalogs
 from tfrfs.write.recovery import SideFolder
 
 _GRACE = 3600  # Seconds, for new records whose writer may be running on another machine.
@@ -90,6 +91,7 @@ class Vacuum:
         staged = (file for name in unused if name.path in doomed for file in self._files[name])
         for_each(root.store.remove, (file for file in staged if file.name.endswith(".tmp")), log.threads)
         for_each(delete_shard, shards, log.threads)
+        update_catalogs([], erased=shards)
         foreign += self._clear_side_folders(retired)
         # What was staged after the last rewrite holds nothing that had been removed by then.
         pending = {name for name in [*unused, *self._abort_uploads()] if name.since < latest.rewritten}

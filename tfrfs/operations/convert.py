@@ -10,6 +10,7 @@ from tfrfs.format.scan import OnCorrupt, Progress
 from tfrfs.index.keys import key_named_in
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.parallel import ordered_map
+from tfrfs.read.conditions import Condition, fitting_blocks
 from tfrfs.read.dataset_folders import refuse_datasets
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.stream import stream
@@ -28,6 +29,7 @@ def convert(
     *,
     max_records: int | None = None,
     max_bytes: int | None = None,
+    where: Condition | None = None,
     on_corrupt: OnCorrupt = None,
     mode: str = "w",
     compression: str | None = "infer",
@@ -45,14 +47,14 @@ def convert(
 
     With `max_records` or `max_bytes`, `dst` is a pattern, as for `ShardedWriter`. It may name the sources, and sources
     may be pipes. The options are those of `Writer` and `read`. Without `key`, that of the sources' indexes is kept.
+    With `where`, which is as for `Reader.where`, only the records that fit are written.
     """
     resolver = Resolver(storage_options, filesystem)
     options = WriteOptions(resolver, mode, compression, level, chunk_size, single_member, index, key)
     limits = None if max_records is None and max_bytes is None else ShardLimits(max_records, max_bytes)
     listing = Listing(src, options.resolver, True, max_record_size, to_change=True)
-    if on_corrupt:
-        return rewrite(listing, dst, options, salvaged(listing, on_corrupt, progress), limits, in_place=False)
-    return rewrite(listing, dst, options, stream(listing, progress=progress), limits)
+    blocks = salvaged(listing, on_corrupt, progress) if on_corrupt else stream(listing, progress=progress)
+    return rewrite(listing, dst, options, fitting_blocks(blocks, where), limits, in_place=not on_corrupt)
 
 
 def rewrite(

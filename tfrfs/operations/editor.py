@@ -15,6 +15,7 @@ from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import for_each, ordered_map
 from tfrfs.read.commit_records import manifest_at, read_manifest
+from tfrfs.read.conditions import Condition, fitting_places
 from tfrfs.read.dataset_folders import refuse_datasets
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.reader import positions_in
@@ -34,7 +35,7 @@ from tfrfs.write.publishing import ShardWrite, require_early
 from tfrfs.write.recovery import SideFolder, make_way
 from tfrfs.write.sharded_writer import ShardLimits
 
-Selection: TypeAlias = Iterable[SupportsIndex] | slice | Callable[[bytes], object]
+Selection: TypeAlias = Iterable[SupportsIndex] | slice | Condition
 
 _INDEXES_AHEAD = 8
 
@@ -114,9 +115,8 @@ class Editor:
 
     def select(self, indices: Selection) -> Offsets:
         """The positions meant, ascending and distinct."""
-        if callable(indices):
-            records = itertools.chain.from_iterable(block.records() for block in self._shards.blocks(0, self.records))
-            return np.fromiter((number for number, record in enumerate(records) if indices(record)), np.int64)
+        if callable(indices) or isinstance(indices, str):
+            return fitting_places(lambda: self._shards.blocks(0, self.records), indices)
         given = np.arange(*indices.indices(self.records)) if isinstance(indices, slice) else indices
         return np.unique(positions_in(given, self.records))
 

@@ -79,7 +79,7 @@ def remove(
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> int:
-    """Remove the records at these positions of the whole dataset, or those for which a function returns true.
+    """Remove the records at these positions of the whole dataset, or those that fit an SQL condition or a function.
 
     Only the shards affected are rewritten, each in its own codec. With `dst`, the source stays and the result goes to
     one file, to a folder (one that exists, or a name that ends in "/"), or to a `{shard}` pattern. Return how many

@@ -15,6 +15,8 @@ def masks(blocks: Iterable[Block], condition: Condition) -> Generator[tuple[Bloc
     """Each block, and which of its records fit. An expression that does not parse raises at once."""
     if callable(condition):
         return ((block, np.fromiter(map(bool, map(condition, block.records())), bool)) for block in blocks)
+    if not isinstance(condition, str):
+        raise TypeError(f"expected SQL or a function of a record, not {type(condition).__name__}")
     from tfrfs.arrow.filtering import Expression  # Here, as it needs an extra.
 
     return Expression(condition).masks(blocks)
@@ -22,9 +24,7 @@ def masks(blocks: Iterable[Block], condition: Condition) -> Generator[tuple[Bloc
 
 def fitting_places(read: Callable[[], Iterable[Block]], condition: Condition) -> Offsets:
     """Also takes a pyarrow expression, which needs a first pass to learn the features' types."""
-    if not (callable(condition) or isinstance(condition, str)):
-        if not type(condition).__module__.startswith("pyarrow"):
-            raise TypeError(f"expected SQL, a function or a pyarrow expression, not {type(condition).__name__}")
+    if type(condition).__module__.startswith("pyarrow"):
         from tfrfs.arrow.filtering import mask_by_expression
 
         return np.flatnonzero(mask_by_expression(read, condition))
@@ -35,5 +35,7 @@ def fitting_places(read: Callable[[], Iterable[Block]], condition: Condition) ->
     return np.concatenate(places)
 
 
-def fitting_blocks(blocks: Iterable[Block], condition: Condition) -> Generator[Block, None, None]:
+def fitting_blocks(blocks: Generator[Block, None, None], condition: Condition | None) -> Generator[Block, None, None]:
+    if condition is None:
+        return blocks
     return (block.without(np.flatnonzero(~fits)) for block, fits in masks(blocks, condition) if fits.any())

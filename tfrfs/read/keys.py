@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
+from tfrfs.format.frames import Block
 from tfrfs.format.key_table import Row
-from tfrfs.format.key_values import TEXT, KeyRule, decode_key, encode_key
+from tfrfs.format.key_values import TEXT, KeyRule, decode_key, encode_key, keys_in
 from tfrfs.parallel import lazy_property, ordered_map
 from tfrfs.read.key_finder import KeyFinder, unindexed_shards
 from tfrfs.read.shard import ShardSequence
@@ -150,3 +151,15 @@ class Keys(Mapping[int | str | bytes, bytes]):
         for rows, first in () if self._places else self._finder.pages():
             loaded.update(zip(map(decode_key, rows.keys), (rows.numbers + first).tolist(), strict=True))
         self._loaded = loaded
+
+
+def last_in_stream(blocks: Iterable[Block], feature: str, keys: Iterable[Any]) -> dict[Any, tuple[int, bytes]]:
+    """For a source that cannot seek: the position and record that count for each of these keys that it has."""
+    rule, wanted, found, first = KeyRule(feature, "absent"), {encode_key(key): key for key in keys}, {}, 0
+    for block in blocks:
+        rows = keys_in(block, rule)
+        for key, number in zip(rows.keys, rows.numbers.tolist(), strict=True):
+            if key in wanted:
+                found[wanted[key]] = first + number, block.cut(number, number + 1).records()[0]
+        first += len(block)
+    return found

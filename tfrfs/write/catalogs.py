@@ -7,7 +7,7 @@ requests, and is never wrong.
 import contextlib
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Set
 
 from tfrfs.errors import BadIndexError, ConflictError
 from tfrfs.format.index import MalformedIndex
@@ -21,10 +21,12 @@ _GROWTH = 8  # A new catalog takes in those up to this many times its size, so a
 _BYTES_PER_KEY = 100
 
 
-def update_catalogs(keyed: Iterable[Location], erased: Iterable[Location] = (), *, is_all: bool = False) -> None:
+def update_catalogs(
+    keyed: Iterable[Location], erased: Iterable[Location] = (), live: Set[Location] | None = None
+) -> None:
     """Cover the `keyed` shards, and keep nothing of what the `erased` ones held. A replaced shard may be both.
 
-    If `keyed` `is_all` that is still read, a new catalog takes over no other shards from an old one.
+    If the `live` shards are given, a new catalog takes over no others from an old one.
     """
     folders: dict[Location, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
     for side, shards in enumerate((keyed, erased)):
@@ -35,7 +37,7 @@ def update_catalogs(keyed: Iterable[Location], erased: Iterable[Location] = (), 
     for folder, (names, gone) in folders.items():
         if gone or len(names) > UNCATALOGUED:
             with after_publishing(folder, "but its key catalog was not updated, which `tfrfs repair` can do"):
-                _update(folder, names, gone, is_all)
+                _update(folder, names, gone, live)
 
 
 def outdated_members(folder: Location) -> list[Location]:
@@ -45,11 +47,10 @@ def outdated_members(folder: Location) -> list[Location]:
     return [folder.below(member.name) for member in members if digests.get(member.name) != member.digest]
 
 
-def _update(folder: Location, names: set[str], gone: set[str], is_all: bool) -> None:
+def _update(folder: Location, names: set[str], gone: set[str], live: Set[Location] | None) -> None:
     def inherited(catalog: Catalog) -> set[str]:
-        return _names(catalog.members) & given if is_all else _names(catalog.members)
+        return {name for name in _names(catalog.members) if live is None or folder.below(name) in live}
 
-    given = set(names)
     kept: dict[Location, Catalog] = {}
     for location, catalog in catalogs_in(folder):
         if catalog and gone.isdisjoint(_names(catalog.members)):
