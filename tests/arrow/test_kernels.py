@@ -47,6 +47,17 @@ def test_kernels_agree_on_messages_that_merge():
         assert by_columns(records) == by_rows(records)
 
 
+def check_ints_among_floats(records, names):
+    context, lists = decode_sequence(records[1])
+    ints = [int(n) for name in names for step in lists[name] if getattr(step, "dtype", None) == np.int64 for n in step]
+    if any(abs(number) > 2**53 or int(np.float32(number)) != number for number in ints):
+        with pytest.raises(ExampleError, match=r"would become|no float can hold"):
+            by_columns(records)
+        return
+    lists |= {name: [None if step is None else step.astype(np.float32) for step in lists[name]] for name in names}
+    assert by_columns(records)[1] == plain_record(context, lists)
+
+
 def test_kernels_agree_on_mutated_messages():
     speller, outcomes = Speller(random.Random(3)), set()
     for _ in range(6000 * ROUNDS):
@@ -58,9 +69,13 @@ def test_kernels_agree_on_mutated_messages():
             with pytest.raises(ExampleError, match="record 1: not an Example"):
                 by_columns(records)
             continue
-        if any(len({step[0] for step in steps if step}) > 1 for steps in expected[1][1].values()):
-            with pytest.raises(ExampleError, match="values, but"):
+        mixed = {name: {step[0] for step in steps if step} for name, steps in expected[1][1].items()}
+        mixed = {name: kinds for name, kinds in mixed.items() if len(kinds) > 1}
+        if any("bytes" in kinds for kinds in mixed.values()):
+            with pytest.raises(ExampleError, match=r"values, but|no float can hold"):
                 by_columns(records)
+        elif mixed:
+            check_ints_among_floats(records, mixed)
         else:
             outcomes.add("accepted")
             assert by_columns(records) == expected
