@@ -1,4 +1,4 @@
-"""The docs' snippets run, and their references are complete. Flask, Spark and training have tests of their own."""
+"""The docs' snippets run, and their references are complete. The edges have tests of their own."""
 
 import inspect
 import os
@@ -16,7 +16,7 @@ from tfrfs.cli import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN_ELSEWHERE = {"flask", "spark", "training"}
+RUN_ELSEWHERE = {"asgi", "flask", "spark", "training"}
 
 
 def snippets(page, language):

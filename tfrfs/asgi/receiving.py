@@ -7,7 +7,7 @@ from starlette.datastructures import MultiDict
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from tfrfs.asgi.bridge import Inbox, in_thread, refusal
+from tfrfs.asgi.bridge import Inbox, refusal
 from tfrfs.dataset.api import Dataset
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.storage.resolve import StorageOptions, Target
@@ -36,6 +36,7 @@ async def ingest(
     chunk_size: int | None = None,
     single_member: bool = False,
     index: IndexOption = True,
+    key: str | None = "filename",
     max_record_size: int | None = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
@@ -50,10 +51,7 @@ async def ingest(
     def open_files() -> Iterator[FileStream]:
         return _files(request, _body(request, inbox, limits))
 
-    try:
-        return await in_thread(lambda: store_files(open_files, dst, filename, options, _DestinationExists))
-    finally:
-        inbox.abandon()
+    return await inbox.feed(lambda: store_files(open_files, dst, filename, options, _DestinationExists))
 
 
 def files(request: Request, *, limits: Limits | None = None) -> Iterator[FileStream]:

@@ -1,9 +1,11 @@
 """Commands that make new shards from other data: pack, convert and repair."""
 
 import contextlib
+import itertools
 import os
 import posixpath
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -13,6 +15,7 @@ from tfrfs.cli import console, examples, importing, options
 from tfrfs.cli.console import counted
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD
 from tfrfs.format.parser import too_large
+from tfrfs.format.scan import Progress
 from tfrfs.operations.repair import salvage, tidy
 from tfrfs.parallel import ordered_map
 from tfrfs.read.conditions import fitting_blocks
@@ -21,6 +24,9 @@ from tfrfs.read.shard_names import no_data_error
 from tfrfs.storage.base import FileInfo, Location, redact
 from tfrfs.storage.resolve import Resolver
 from tfrfs.storage.search import search, stat_file
+from tfrfs.uploads import LARGEST_WHOLE_FILE, FileStream, write_file
+from tfrfs.uploads.ingesting import default_key
+from tfrfs.uploads.stored import name_text
 from tfrfs.write.pattern import ShardPattern
 
 _FILES_AHEAD = 8
@@ -34,7 +40,7 @@ _FILES_AHEAD = 8
 @options.writing
 @options.as_json
 def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int | None, **writing: Any) -> None:
-    """Store each file as one record: an Example with `filename` and `data`.
+    """Store each file as one record: an Example with `filename` and `data`. One too large for that becomes parts.
 
     SRC are files, folders or globs, taken in natural order. DST may hold {shard}, with a limit for each shard.
     """
@@ -48,34 +54,31 @@ def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int | No
     files = [file for name in src for file in _files_of(resolver.locate(name)) if file.location.identity not in own]
     if not files:
         raise FileNotFoundError("there are no files to pack")
-    if not raw and (writing["index"] is not False if is_set else options.write_options(writing).sidecar(*outputs)):
-        writing["key"] = "filename"
 
     # Names are paths below the folder that holds all the sources, so that cats/1.jpg and dogs/1.jpg stay apart.
     paths = (file.location.path.removesuffix(file.name or file.location.name) for file in files if file.location.path)
     root = posixpath.commonpath([posixpath.normpath(f"/{path}") for path in paths] or ["/"]).lstrip("/")
 
-    def as_record(file: Entry) -> bytes:
-        data = bytearray()
-        with contextlib.closing(file.location.open(file.info)) as source:
-            for piece in source.pieces():
-                data += piece
-                if len(data) > max_record_size:
-                    break
-        name = os.fsencode(
-            posixpath.normpath(f"/{file.location.path}").lstrip("/").removeprefix(root).lstrip("/") or "-"
-        )
-        record = bytes(data) if raw else tfrfs.encode({"filename": name, "data": bytes(data)})
-        if len(record) > max_record_size:
-            raise ValueError(f"{file.location.url}: {too_large(max(source.size, len(record)), max_record_size)}")
-        return record
+    def opened(file: Entry) -> bytes | FileStream:
+        """Its record, or a stream of it if it is to be stored as parts."""
+        name = posixpath.normpath(f"/{file.location.path}").lstrip("/").removeprefix(root).lstrip("/") or "-"
+        pieces, data, size = _content_of(file, progress), bytearray(), (file.info and file.info.size) or 0
+        while max(size, len(data)) <= max_record_size and (piece := next(pieces, None)) is not None:
+            data += piece
+        record = bytes(data) if raw else tfrfs.encode({"filename": os.fsencode(name), "data": bytes(data)})
+        if max(size, len(record)) <= max_record_size:
+            return record
+        if raw or max(size, len(data)) <= LARGEST_WHOLE_FILE:
+            raise ValueError(f"{file.location.url}: {too_large(max(size, len(record)), max_record_size)}")
+        return FileStream(itertools.chain([data], pieces), name_text(os.fsencode(name)), "")
 
-    threads = min(_FILES_AHEAD, files[0].location.store.concurrency)
-    with console.progress("packing") as progress, open_writer(dst, **writing) as writer:
-        for record in ordered_map(as_record, files, threads, threads):
-            writer.write(record)
-            if progress:
-                progress(len(record))
+    threads, key = min(_FILES_AHEAD, files[0].location.store.concurrency), None if raw else default_key(dst, writing)
+    with console.progress("packing") as progress, open_writer(dst, key=key, **writing) as writer:
+        for item in ordered_map(opened, files, threads, threads):
+            if isinstance(item, FileStream):
+                write_file(writer, item)
+            else:
+                writer.write(item)
     report_written(as_json, writer.count, dst)
 
 
@@ -163,6 +166,14 @@ def repair(src: Any, dst: Any, reframe: bool, forget_missing: bool, as_json: boo
         sys.exit(console.FAILED)
     if lost:
         sys.exit(console.DATA_LOST)
+
+
+def _content_of(file: Entry, progress: Progress) -> Iterator[bytes]:
+    with contextlib.closing(file.location.open(file.info)) as source:
+        for piece in source.pieces():
+            yield piece
+            if progress:
+                progress(len(piece))
 
 
 def _files_of(location: Location) -> list[Entry]:

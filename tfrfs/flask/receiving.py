@@ -38,6 +38,7 @@ def ingest(
     chunk_size: int | None = None,
     single_member: bool = False,
     index: IndexOption = True,
+    key: str | None = "filename",
     max_record_size: int | None = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfrfs.dataset.api import Dataset
 from tfrfs.dataset.destinations import open_writer
-from tfrfs.storage.resolve import Target
+from tfrfs.storage.resolve import Resolver, Target
 from tfrfs.uploads.stored import write_file
 from tfrfs.uploads.streams import FileStream
 from tfrfs.write.sink import Sink
@@ -41,7 +41,7 @@ def store_files(
             raise
     files = open_files()  # What the headers alone condemn costs the store no request.
     try:
-        with open_writer(dst, usual_mode="x", **{"mode": None} | options) as writer:
+        with open_writer(dst, usual_mode="x", **{"mode": None, "key": default_key(dst, options)} | options) as writer:
             return _store(files, writer, filename)
     except FileExistsError as error:
         if "mode" in options:
@@ -49,6 +49,15 @@ def store_files(
         refusal = exists()
         refusal.errno, refusal.strerror, refusal.filename = errno.EEXIST, error.strerror, error.filename
         raise refusal from error
+
+
+def default_key(dst: Target | Dataset, options: dict[str, Any]) -> str | None:
+    """Names are indexed wherever there is an index. A stream has none unless the caller names a place for it."""
+    index = options.get("index", True)
+    if index is True and not isinstance(dst, Dataset):
+        location = Resolver(options.get("storage_options"), options.get("filesystem")).locate(dst)
+        index = location.store.has_sidecar(location)
+    return None if index in (False, None) else "filename"
 
 
 def _store(files: Iterator[FileStream], writer: Sink, filename: str | None) -> int:

@@ -44,9 +44,10 @@ class StoredFile:
     @classmethod
     def named(cls, reader: Reader, filename: str) -> "StoredFile | None":
         """The last file that was stored under exactly this name."""
-        wanted = [name_bytes(filename)]
-        found = [at for at, record in enumerate(records_in(reader.blocks())) if record.features["filename"] == wanted]
-        return cls.ending_at(reader, found[-1]) if found else None
+        if (found := reader.by("filename").last(name_bytes(filename))) is None:
+            return None
+        position, record = found
+        return cls(StoredRecord.parse(record, repr(reader), position), position, reader)
 
     @property
     def checksum(self) -> int:
