@@ -23,6 +23,7 @@ from tfrfs.operations.edits import concat, remove, split
 from tfrfs.operations.indexing import build_index, export_dali_index, import_dali_index
 from tfrfs.operations.inspection import ShardInfo, info
 from tfrfs.operations.repair import repair
+from tfrfs.operations.tfds_writing import write_tfds
 from tfrfs.operations.verification import verify
 from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read
@@ -68,4 +69,5 @@ __all__ = [
     "set_retry_policy",
     "split",
     "verify",
+    "write_tfds",
 ]

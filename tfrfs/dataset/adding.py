@@ -10,15 +10,19 @@ from typing import Any
 from tfrfs.dataset.committing import Committer, Outcome, Proposal, digest
 from tfrfs.dataset.keys import KEY, catalog_version, key_at
 from tfrfs.dataset.staging import ShardName, StagedShards, Staging
-from tfrfs.errors import BadIndexError, ConflictError, MissingShardError
+from tfrfs.errors import BadIndexError, ConflictError, MissingShardError, TFRecordError
+from tfrfs.features import Features
+from tfrfs.features.nesting import as_features
 from tfrfs.operations.indexing import build_index
 from tfrfs.parallel import for_each, ordered_map
 from tfrfs.read.commit_records import record_at
 from tfrfs.read.dataset_folders import MARKER, marked_root, refuse_datasets
-from tfrfs.read.dataset_log import Log
+from tfrfs.read.dataset_log import Log, Snapshot
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.log_entries import Body, Header, LoggedShard, Operation
 from tfrfs.read.shard import Shard
+from tfrfs.read.stored_features import METADATA_KEY, features_at, features_of
+from tfrfs.read.tfds import tfds_folders
 from tfrfs.storage.base import Location, after_publishing
 from tfrfs.storage.resolve import Resolver
 from tfrfs.storage.search import stat_file
@@ -38,6 +42,10 @@ def adopt(committer: Committer, max_record_size: int | None = None, refuse: bool
         return latest
     if not listing or listing.snapshot:
         return log.latest()
+    for folder in filter(None, tfds_folders([entry.location for entry in listing.entries])):
+        advice = "read its rows, and write them to a dataset elsewhere"
+        raise ValueError(f"{folder.root.url} is a TFDS folder, whose counts a dataset would not keep: {advice}")
+    features = features_of(listing)
     shards = list(ordered_map(_indexed, listing.entries, listing.scan_threads()))
     codecs = {shard.summary.codec: shard.path for shard in shards if shard.size} or {None: ""}
     if len(codecs) > 1 or not codecs.keys() <= {None, "gzip", "zlib"}:
@@ -51,7 +59,8 @@ def adopt(committer: Committer, max_record_size: int | None = None, refuse: bool
             raise log.root.refusal("absent")
         _mark(log.root, shards)
         key = next(filter(None, (shard.summary.key for shard in shards)), None)
-        return Proposal(Body(shards, metadata={KEY: key} if key else None), next(iter(codecs)))
+        metadata = ({KEY: key} if key else {}) | _as_metadata(features)
+        return Proposal(Body(shards, metadata=metadata or None), next(iter(codecs)))
 
     with contextlib.suppress(FileExistsError):  # Another writer has adopted them.
         committer.commit(Operation.ADOPT, propose, 0)
@@ -59,7 +68,12 @@ def adopt(committer: Committer, max_record_size: int | None = None, refuse: bool
 
 
 def begin(
-    committer: Committer, mode: str, options: WriteOptions, limits: ShardLimits, max_record_size: int | None = None
+    committer: Committer,
+    mode: str,
+    options: WriteOptions,
+    limits: ShardLimits,
+    max_record_size: int | None = None,
+    features: Features | None = None,
 ) -> Staging:
     """Settle a job's codec, and fail before any work if it could never be committed."""
     if mode not in ("a", "w", "x"):
@@ -72,7 +86,11 @@ def begin(
         advice = "leave `compression` out, or replace all its records with mode='w'"
         raise ValueError(f"{root.url} is {latest.codec or 'plain'}, and all its shards have one codec: {advice}")
     key = options.key_rule([key_at(committer.log, latest)])
-    return Staging(root, latest.version, packing, limits, mode, bool(options.index), key)
+    stored = _features_at(committer.log, latest)
+    features = stored if features is None else as_features(features)
+    if mode == "a" and stored not in (None, features):
+        raise ValueError(f"{root.url} has other features: leave them out, or replace all its records with mode='w'")
+    return Staging(root, latest.version, packing, limits, mode, bool(options.index), key, features)
 
 
 def commit_shards(
@@ -91,6 +109,7 @@ def commit_shards(
     since = min([staging.since, *(name.since for shard in shards if (name := ShardName.of(shard.path)))])
     if staging.key and staging.key.excused == "none":
         metadata = {KEY: staging.key.feature, **metadata}
+    metadata = {**_as_metadata(staging.features), **metadata}
     paths, cleared = {shard.path for shard in shards}, since
 
     def propose(latest: Header) -> Proposal:
@@ -104,6 +123,8 @@ def commit_shards(
         elif mode == "a" and shards and latest.codec != staging.packing.codec:
             reason = f"another commit has made it {latest.codec or 'plain'} meanwhile, so nothing was added"
             raise ConflictError(log.root.url, reason)
+        elif mode == "a" and staging.features and _features_at(log, latest) not in (None, staging.features):
+            raise ConflictError(log.root.url, "another commit has given it other features, so nothing was added")
         codec = staging.packing.codec if shards else latest.codec
         return Proposal(Body(shards, metadata=committer.updated_metadata(latest, metadata)), codec)
 
@@ -144,6 +165,17 @@ def refuse_swept(log: Log, latest: Header, paths: set[str], since: int) -> None:
             reason = f"the vacuum of version {vacuumed} has cleared this commit's shards, so nothing was changed"
             raise ConflictError(log.root.url, reason)
         vacuumed = log.header(vacuumed - 1).vacuumed
+
+
+def _features_at(log: Log, latest: Header) -> Features | None:
+    """Features that cannot be read stop no write."""
+    with contextlib.suppress(TFRecordError, ModuleNotFoundError):
+        return features_at(Snapshot(log, latest))
+    return None
+
+
+def _as_metadata(features: Features | None) -> dict[str, Any]:
+    return {} if features is None else {METADATA_KEY: features.to_json()}
 
 
 def _plain_listing(root: Location, max_record_size: int | None) -> Listing | None:

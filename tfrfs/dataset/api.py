@@ -12,11 +12,13 @@ from tfrfs.dataset.following import Follower
 from tfrfs.dataset.staging import SHARD_SIZE, Staging
 from tfrfs.dataset.vacuum import Vacuum, VacuumReport
 from tfrfs.dataset.writer import DatasetWriter
+from tfrfs.features import Features
 from tfrfs.format.scan import Progress
 from tfrfs.operations.editor import Selection
 from tfrfs.parallel import ordered_map
 from tfrfs.read.dataset_log import Log, Snapshot
 from tfrfs.read.log_entries import LoggedShard
+from tfrfs.read.stored_features import features_at
 from tfrfs.storage.base import Location
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
 from tfrfs.write.options import WriteOptions
@@ -75,6 +77,11 @@ class Dataset:
         """That of the latest version: JSON values, which each commit carries forward."""
         return snapshot.metadata if (snapshot := Snapshot.find(self._root)) else {}
 
+    @property
+    def features(self) -> Features | None:
+        """Those of the latest version, if a commit has stored any."""
+        return features_at(snapshot) if (snapshot := Snapshot.find(self._root)) else None
+
     def at(self, version: int | None = None) -> Snapshot:
         """One version, by default the latest, as a `src` for any call that reads."""
         return Snapshot.open(self._root, version)
@@ -114,6 +121,7 @@ class Dataset:
         single_member: bool = False,
         index: bool = True,
         key: str | None = None,
+        features: Features | None = None,
         max_record_size: int | None = None,
     ) -> DatasetWriter:
         """A writer whose clean close is one commit. `mode` is "a" (append), "w" (replace all) or "x" (be the first).
@@ -121,11 +129,12 @@ class Dataset:
         Of all commits with one `id`, only the first is stored. `metadata` sets these keys, and None deletes one.
         `max_records` and `max_bytes` bound each shard. The codec is the dataset's unless all is replaced, and the
         other options are as for `Writer`. Once a commit has named a `key`, later ones index it too.
+        `features` are kept in the same way, and can change only when all is replaced.
         """
         check_id(id)
         metadata, committer = checked_metadata(metadata), self._committer()
         options = self._options(compression, level, chunk_size, single_member, index, key)
-        staging = adding.begin(committer, mode, options, ShardLimits(max_records, max_bytes), max_record_size)
+        staging = adding.begin(committer, mode, options, ShardLimits(max_records, max_bytes), max_record_size, features)
         return DatasetWriter(committer, staging, id, metadata)
 
     def staging(
@@ -140,10 +149,11 @@ class Dataset:
         single_member: bool = False,
         index: bool = True,
         key: str | None = None,
+        features: Features | None = None,
     ) -> Staging:
         """Begin one commit whose shards other processes write, each through the result's `writer()`."""
         options = self._options(compression, level, chunk_size, single_member, index, key)
-        return adding.begin(self._committer(), mode, options, ShardLimits(max_records, max_bytes))
+        return adding.begin(self._committer(), mode, options, ShardLimits(max_records, max_bytes), None, features)
 
     def commit(
         self,

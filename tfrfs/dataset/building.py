@@ -23,6 +23,7 @@ from tfrfs.dataset.destinations import as_dataset
 from tfrfs.dataset.staging import SHARD_SIZE, Staging
 from tfrfs.dataset.work_digest import work_digest
 from tfrfs.errors import ConflictError
+from tfrfs.features import Features
 from tfrfs.parallel import for_each, ordered_map, usable_cores
 from tfrfs.read.log_entries import LoggedShard
 from tfrfs.storage.base import DATASET_FOLDER, Location, after_publishing
@@ -62,6 +63,7 @@ def build(
     single_member: bool = False,
     index: bool = True,
     key: str | None = None,
+    features: Features | None = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> int:
@@ -90,6 +92,7 @@ def build(
         single_member=single_member,
         index=index,
         key=key,
+        features=features,
     )
     job = _Job(staging, function, items, (id, metadata))
     threads = staging.root.store.concurrency
@@ -115,7 +118,15 @@ class _Job:
     def __init__(self, staging: Staging, function: object, items: list[Any], commit: object) -> None:
         self._root, size = staging.root, max(1, -(-len(items) // _MOST_TASKS))
         runs = {first: items[first : first + size] for first in range(0, len(items), size)}
-        settings = staging.packing, staging.limits, staging.mode, staging.indexed, staging.key, commit
+        settings = (
+            staging.packing,
+            staging.limits,
+            staging.mode,
+            staging.indexed,
+            staging.key,
+            repr(staging.features),
+            commit,
+        )
         self.failure_note = "Nothing was committed. Run the same build again to go on from the items that are finished."
         try:
             key = work_digest([function, settings, list(map(work_digest, runs.values()))])
@@ -212,8 +223,13 @@ def _stage(task: _Task) -> list[Any]:
 def _collect(task: _Task) -> list[Any]:
     """The records themselves, for a dataset that is in the parent's memory."""
     made: list[Any] = []
-    _produce(task, lambda records: made.extend(memoryview(record).tobytes() for record in records))
+    _produce(task, lambda records: made.extend(map(_detached, records)))
     return made
+
+
+def _detached(record: Any) -> bytes:
+    features = _work[1].features
+    return features.encode(record) if features and isinstance(record, Mapping) else memoryview(record).tobytes()
 
 
 def _store(staging: Staging, task: _Task, fill: Callable[[_Write], object]) -> list[LoggedShard]:

@@ -7,9 +7,11 @@ from tfrfs.format.scan import Progress
 from tfrfs.read.dataset_log import Snapshot
 from tfrfs.read.listing import Listing
 from tfrfs.read.shard import ShardSequence
+from tfrfs.read.stored_features import features_at
 from tfrfs.storage.base import Traits, cleaning_up
 from tfrfs.storage.resolve import Name
 from tfrfs.write.commit import Change, Commit
+from tfrfs.write.descriptions import Content
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.pattern import ShardPattern, Succession
 
@@ -22,6 +24,7 @@ def export(snapshot: Snapshot, pattern: Name, options: WriteOptions, progress: P
     listing.refuse_losing_partitions(first := names.location(0))
     if codec_named_by(first.name) not in (None, codec):
         raise ValueError(f"{first.url} would be misnamed, as the dataset is {codec or 'plain'}: `tfrfs split` converts")
+    features = features_at(snapshot)
     succession, commit, urls = Succession(names, []), Commit(names.root), []
     try:
         for number, shard in enumerate(shards):
@@ -30,7 +33,10 @@ def export(snapshot: Snapshot, pattern: Name, options: WriteOptions, progress: P
             staged, digest = commit.staging_place(target), shard.summary.fingerprint.encode().hex()
             index = shard.stored.sidecar.location if shard.stored and sidecar else None
             key = shard.stored.summary.key if shard.stored else None
-            commit.changes.append(Change(target, before, staged, digest, sidecar, index and [index.get()], key))
+            content = Content(shard.records, shard.summary.fingerprint, codec is None, features)
+            commit.changes.append(
+                Change(target, before, staged, digest, sidecar, index and [index.get()], key, content)
+            )
             with contextlib.closing(shard.source) as source:
                 if not staged.store.link(source.location, staged):
                     with staged.staging(traits=Traits(like=source.location, copies=True)) as stage:

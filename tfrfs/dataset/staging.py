@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+from tfrfs.features import Features
 from tfrfs.format.chunks import Packing
 from tfrfs.format.frames import Block
 from tfrfs.format.index import Summary
@@ -58,6 +59,7 @@ class Staging:
     mode: str = "a"
     indexed: bool = True
     key: KeyRule | None = None
+    features: Features | None = None
     owner: str = field(default_factory=write_ids.WriteId.new)
 
     def writer(self, partition: str = "") -> "StagingWriter":
@@ -121,7 +123,7 @@ class StagingWriter(Sink):
 
     def __init__(self, staging: Staging, partition: str = "") -> None:
         self._staged = StagedShards(staging, partition)
-        super().__init__(staging.root.url, self._staged)
+        super().__init__(staging.root.url, self._staged, staging.features)
 
     @property
     def shards(self) -> list[LoggedShard]:

@@ -29,6 +29,9 @@ class Decoder:
             raise ValueError(f"max_decoded_size cannot be negative, as {limit} is")
         self.features, self._images, self._limit, self._threads = features, images, limit, threads
 
+    def on_threads(self, threads: int) -> "Decoder":
+        return Decoder(self.features, self._images, self._limit, threads)
+
     def row(self, record: Buffer) -> dict[str, Any]:
         row: dict[str, Any] = self.features.nest(items[0] for items in self._unpack(Examples([record])))
         return row

@@ -10,7 +10,7 @@ from tfrfs.errors import ExampleError
 from tfrfs.features import decoding
 from tfrfs.features.fields import Field, Lengths, Level, StoredField, steps_of
 from tfrfs.features.leaf import MAX_DECODED_SIZE, Feature, Leaf, Stored
-from tfrfs.format import example
+from tfrfs.format import example_encoding
 from tfrfs.format.frames import Buffer
 
 
@@ -80,7 +80,7 @@ class Features(Feature, Mapping[str, Any]):
                 stored |= field.pack(value, seen)
             except (TypeError, ValueError) as error:
                 raise ExampleError(str(error), feature=field.name) from None
-        return example.encode(stored)
+        return example_encoding.encode(stored)
 
     def decode(
         self, record: Buffer, *, decode_images: bool = True, max_decoded_size: int = MAX_DECODED_SIZE
@@ -139,6 +139,10 @@ class Features(Feature, Mapping[str, Any]):
             return feature if isinstance(feature, Features) else None
 
         return [(name, dict_in(feature)) for name, feature in self.items()]
+
+
+def as_features(given: Features | Mapping[str, Any]) -> Features:
+    return given if isinstance(given, Features) else Features(given)
 
 
 def _feature_of(given: object, name: str | None = None) -> Feature:

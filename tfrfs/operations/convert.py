@@ -16,6 +16,8 @@ from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.stream import stream
 from tfrfs.storage.base import Traits, cleaning_up
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
+from tfrfs.write.counted import counted_write
+from tfrfs.write.descriptions import joined_features, sources_features
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.pattern import ShardPattern, Succession
 from tfrfs.write.publishing import ShardWrite, require_early
@@ -75,15 +77,19 @@ def rewrite(
         raise ValueError(f"{sources[0].location.url}: salvage into a new file, so that the damaged one is kept")
     sidecars = (entry.sidecar for entry in [*sources, *listing.entries])
     key = options.key_rule(ordered_map(key_named_in, sidecars, listing.concurrency))
+    features = joined_features(sources_features(listing), target)
     destination: Destination
     if pattern and limits:
-        destination = SetWrite(Succession(pattern, sources), limits, key)
+        destination = SetWrite(Succession(pattern, sources), limits, key, features)
     else:
         expect = (sources[0].info or target.store.stat(target)) if sources else options.expect
         packing, sidecar = options.packing(target.name), options.sidecar(target)
         refuse_datasets([target])
         require_early(target, expect)
-        destination = ShardWrite(target.store.stage(target, expect, Traits()), packing, sidecar, key)
+        destination = write = counted_write(target, expect, packing, sidecar, key) or ShardWrite(
+            target.store.stage(target, expect, Traits()), packing, sidecar, key
+        )
+        write.output.features = features
     records = 0
     try:
         with contextlib.closing(blocks):

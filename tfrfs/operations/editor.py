@@ -9,11 +9,12 @@ from typing import NamedTuple, SupportsIndex, TypeAlias
 import numpy as np
 
 from tfrfs.errors import warn
+from tfrfs.features import Features
 from tfrfs.format.chunks import Packing
 from tfrfs.format.frames import Offsets
 from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import Sidecar
-from tfrfs.parallel import for_each, ordered_map
+from tfrfs.parallel import for_each, lazy_property, ordered_map
 from tfrfs.read.commit_records import manifest_at, read_manifest
 from tfrfs.read.conditions import Condition, fitting_places
 from tfrfs.read.dataset_folders import refuse_datasets
@@ -28,6 +29,8 @@ from tfrfs.storage.resolve import Name, Target
 from tfrfs.storage.write_ids import is_running
 from tfrfs.write.commit import Change, Commit
 from tfrfs.write.copying import NOTHING, copy_records
+from tfrfs.write.counted import counted_write
+from tfrfs.write.descriptions import joined_features, sources_features
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.output import Output
 from tfrfs.write.pattern import ShardPattern, Succession
@@ -95,6 +98,10 @@ class Editor:
         for entry in self._streams:
             raise cannot_seek(entry)
         return self._shards.ends[-1]
+
+    @lazy_property
+    def _features(self) -> dict[Location, Features | None]:
+        return sources_features(self._listing)
 
     def concat(self, dst: Target) -> Outcome:
         whole = (Cut(shard, 0, shard.summary.records) for shard in self._shards.all)
@@ -231,7 +238,7 @@ class Editor:
         require_early(location, expect)
         if self._dry_run:
             return Outcome({location.url: _count(product)}, [])
-        write = ShardWrite(
+        write = counted_write(location, expect, product.packing, product.sidecar) or ShardWrite(
             location.store.stage(location, expect, Traits(copies=True)), product.packing, product.sidecar
         )
         try:
@@ -267,6 +274,10 @@ class Editor:
         stays = own and all(isinstance(cut, Cut) and cut.shard is own for cut in product.cuts)
         keys = (shard.summary.key for shard in [own, *self._keyed * (not stays)] if shard)
         output.index_keys(self._options.key_rule(keys) if product.sidecar else None)
+        places = [(cut.shard.entry if isinstance(cut, Cut) else cut).location for cut in product.cuts]
+        # An empty part of a split has no source of its own.
+        sources = {place: self._features[place] for place in places} or self._features
+        output.features = joined_features(sources, product.location)
         self.fill(output, product.cuts)
 
     def fill(self, output: Output, cuts: Sequence[Cut | Entry]) -> None:

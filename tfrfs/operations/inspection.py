@@ -60,8 +60,9 @@ def info(
 ) -> ShardInfos:
     """Describe each shard of `src`: from its index where it has one, and otherwise by reading it through."""
     listing = Listing(src, Resolver(storage_options, filesystem), index, max_record_size)
-    shards = ShardSequence(listing, progress, skip_streams=True).all
-    files = (describe(shard.url, shard.summary, indexed=bool(shard.stored)) for shard in shards)
+    shards = ShardSequence(listing, progress, skip_streams=True)
+    shards.summarize()
+    files = (describe(shard.url, shard.summary, indexed=bool(shard.stored)) for shard in shards.all)
     return ShardInfos(
         (_describe_stream(e, progress) if e.is_stream() else next(files) for e in listing.entries), listing
     )

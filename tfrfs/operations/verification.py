@@ -30,6 +30,7 @@ from tfrfs.read.key_finder import has_keys
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import Shard, blocks_of
 from tfrfs.read.stream import ShardStream
+from tfrfs.read.tfds import tfds_folders
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
 _MOST_PROBLEMS = 100  # For each shard.
@@ -62,7 +63,12 @@ def problems_of(listing: Listing, progress: Progress) -> list[TFRecordError]:
     for problem in listing.problems:
         if problem not in problems and not (left and isinstance(problem, FileNotFoundError)):
             raise problem
-    found = ordered_map(lambda entry: _verify_shard(entry, progress), listing.entries, listing.scan_threads())
+    folders = tfds_folders([entry.location for entry in listing.entries])
+    entries = [
+        entry._replace(span=folder and folder.span_of(entry.location))
+        for entry, folder in zip(listing.entries, folders, strict=True)
+    ]
+    found = ordered_map(lambda entry: _verify_shard(entry, progress), entries, listing.scan_threads())
     return [*problems, *itertools.chain.from_iterable(found), *left]
 
 
@@ -95,7 +101,7 @@ def _verify_shard(entry: Entry, progress: Progress) -> list[TFRecordError]:
         return problems
     if not entry.is_stream():
         try:
-            shard = Shard(entry)
+            shard = Shard(entry._replace(span=None))
             _check_index(shard, anatomy, bool(guide and agrees and guide.summary.raw_size == raw_size))
             _check_keys(shard, keys)
         except (BadIndexError, CorruptError) as error:

@@ -1,79 +1,38 @@
 """From what the user wrote to the shards that it means, as they were at one moment between commits."""
 
-import contextlib
-import glob
 import itertools
 import operator
 import posixpath
-import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from tfrfs.errors import ConflictError, MissingShardError, UnfinishedError
-from tfrfs.format.detect import UNFINISHED_MARK
-from tfrfs.index.sidecar import IndexOption, Sidecar, sidecars_for
+from tfrfs.index.sidecar import IndexOption, sidecars_for
 from tfrfs.parallel import lazy_property, ordered_map, usable_cores
 from tfrfs.read import shard_names
 from tfrfs.read.commit_records import CommitRecords, folder_of, read_manifest
 from tfrfs.read.dataset_folders import MARKER, marked_root, root_within, search_error
 from tfrfs.read.dataset_log import Snapshot, Versioned
+from tfrfs.read.finding import Entry as Entry
+from tfrfs.read.finding import Located, find
 from tfrfs.read.log_entries import LoggedShard
 from tfrfs.read.partitions import Partition, partition_of
 from tfrfs.read.shard_names import PassedOver
+from tfrfs.read.tfds import TfdsSplit
 from tfrfs.storage import retry
 from tfrfs.storage.base import DATASET_FOLDER, FileInfo, Location
 from tfrfs.storage.resolve import Resolver, Target
-from tfrfs.storage.search import Search, is_listable_folder, search, stat_file
+from tfrfs.storage.search import Search, stat_file
 from tfrfs.storage.write_ids import is_running
 
-_SPEC = re.compile(r"(.*)@0*([1-9]\d{0,6})(\.[^/@]*)?", re.DOTALL)
 _TRIES = 8  # Between them, a commit that is running gets about 2.5 seconds to end.
 _SCAN_MEMORY = 64 << 20
 _MEMORY_PER_SCAN = 32 << 20  # The most that a remote file's ranges in flight take.
 
 
-class Entry(NamedTuple):
-    """One version of a shard, and how to read it. Only a file object has no `info`.
-
-    `name` is its path below the folder or pattern that found it, and None if it was named outright.
-    `partition` has the values of its `key=value` folders, below the folder that holds all the sources.
-    A shard of a dataset is `logged`, and is known by that: its `info` has no version.
-    """
-
-    location: Location
-    info: FileInfo | None
-    name: str | None = None
-    sidecar: Sidecar | None = None
-    max_record_size: int | None = None
-    partition: Partition = {}  # noqa: RUF012  (It is never changed.)
-    logged: LoggedShard | None = None
-
-    @property
-    def key(self) -> tuple[str, object]:
-        """Equal in two listings if the shard has not changed."""
-        return self.location.path, self.info.version if self.info else id(self.location.store)
-
-    def is_stream(self) -> bool:
-        """Whether it can be read only once, from its start."""
-        return (self.info or self.location.store.stat(self.location)).size is None
-
-
-Sources: TypeAlias = Target | Snapshot | Versioned | Iterable[Target | Snapshot | Versioned | Entry]
-
-
-@dataclass
-class _Found:
-    """What one source gave."""
-
-    source: Location
-    entries: list[Entry] = field(default_factory=list)
-    search: Search | None = None
-    passed_over: dict[str, str] = field(default_factory=dict)
-    problem: Exception | None = None
-    snapshot: Snapshot | None = None
+Sources: TypeAlias = Target | Snapshot | Versioned | Iterable[Target | Snapshot | Versioned | TfdsSplit | Entry]
 
 
 class Listing:
@@ -145,9 +104,17 @@ class Listing:
         depth = sum(1 for _ in itertools.takewhile(lambda parts: len(set(parts)) == 1, levels))
         limit = self._max_record_size
         return [
-            Entry(*entry[:3], sidecar, limit, {**_partition(entry.location, depth), **entry.partition}, entry.logged)
+            entry._replace(
+                sidecar=sidecar,
+                max_record_size=limit,
+                partition={**_partition(entry.location, depth), **entry.partition},
+            )
             for entry, sidecar in zip(entries, sidecars, strict=True)
         ]
+
+    @property
+    def snapshots(self) -> list[Snapshot]:
+        return [found.snapshot for found in self._found if found.snapshot]
 
     @property
     def searches(self) -> list[Search]:
@@ -221,7 +188,7 @@ class Listing:
                     yield manifest, lost, shards
 
     def _list(self) -> None:
-        self._found = list(ordered_map(lambda source: _find(source, self._suffix), self._sources, self.concurrency))
+        self._found = list(ordered_map(lambda source: find(source, self._suffix), self._sources, self.concurrency))
         self._sources = [found.snapshot or source for found, source in zip(self._found, self._sources, strict=True)]
         self.snapshot = self._found[0].snapshot if len(self._found) == 1 else None
         vars(self).pop("entries", None)
@@ -230,6 +197,8 @@ class Listing:
         folders = self.folders(with_link_targets=True) if is_checked else {}
         self._records = list(ordered_map(CommitRecords, folders, self.concurrency))
         self.problems: list[Exception] = [*self._searched_datasets()]
+        for counts in (found.counts for found in self._found if found.counts):  # A split depends on its counts too.
+            folders.setdefault(counts.beside(), []).append(counts.name)
         self._sorted_names = {id(found): sorted(found.files) for found in self.searches}
         intents = {
             intent.id: intent for records in self._records for intent in records.intents(folders[records.folder])
@@ -267,9 +236,13 @@ def entries_of(root: Location, shards: Iterable[LoggedShard]) -> list[Entry]:
     return entries
 
 
-def _source_of(item: Any, resolver: Resolver, version: int | None) -> Location | Entry | Snapshot:
+def _source_of(item: Any, resolver: Resolver, version: int | None) -> Located:
     if isinstance(item, Versioned):
         return item.at(version)
+    if isinstance(item, TfdsSplit):
+        if version is not None or isinstance(item.folder, Versioned | Snapshot):
+            raise ValueError("only a TFDS folder has splits, and only a dataset has versions")
+        return item._replace(folder=resolver.locate(item.folder))
     source = item if isinstance(item, Entry | Snapshot) else resolver.locate(item)
     if version is None:
         return source
@@ -278,7 +251,9 @@ def _source_of(item: Any, resolver: Resolver, version: int | None) -> Location |
     return Snapshot.open(place, version)
 
 
-def _place_of(source: Location | Entry | Snapshot) -> Location:
+def _place_of(source: Located) -> Location:
+    if isinstance(source, TfdsSplit):
+        return _place_of(source.folder)
     return source.location if isinstance(source, Entry) else source.log.root if isinstance(source, Snapshot) else source
 
 
@@ -289,93 +264,3 @@ def _has_any(found: Search, folder: Location) -> bool:
 
 def _partition(shard: Location, depth: int) -> Partition:
     return partition_of("/".join(shard.path.split("/")[depth:])) if "=" in shard.path else {}
-
-
-def _find(source: Location | Entry | Snapshot, suffix: str) -> _Found:
-    if isinstance(source, Snapshot):
-        return _Found(source.log.root, snapshot=source)
-    if isinstance(source, Entry):
-        if source.logged:
-            return _Found(source.location, [source])
-        return _Found(
-            source.location,
-            [source._replace(info=source.location.store.stat(source.location) if source.location.path else None)],
-        )
-    if not source.path and not source.store.has_sidecar(source):
-        return _Found(source, [Entry(source, None)])
-    if info := stat_file(source):
-        return _Found(source, [Entry(source, info)])
-    if not glob.has_magic(source.path) or is_listable_folder(source):
-        with contextlib.suppress(PermissionError):  # A search then says what is wrong.
-            if snapshot := Snapshot.find(source):
-                return _Found(snapshot.log.root, snapshot=snapshot)
-    found = _Found(source)
-    try:
-        spec = _SPEC.fullmatch(source.path)
-        if spec and not is_listable_folder(source):
-            _find_numbered(found, spec[1], int(spec[2]), spec[3] or "")
-        else:
-            _find_by_search(found, suffix)
-    except (FileNotFoundError, ConflictError, ValueError) as error:
-        found.problem = error
-    return found
-
-
-def _find_by_search(found: _Found, suffix: str) -> None:
-    found.search = files = search(found.source)
-    with _while_listing(found.source):
-        shards, found.passed_over = shard_names.sort_out(files, suffix)
-        found.entries = _entries(files, shards)
-    shard_names.check_whole(found.source.url, files, shards, found.passed_over)
-    if not shards:
-        raise shard_names.no_data_error(found.source, files)
-
-
-def _find_numbered(found: _Found, stem: str, count: int, suffix: str) -> None:
-    root, stem = found.source.at(posixpath.dirname(stem)), posixpath.basename(stem)
-
-    def name(number: int) -> str:
-        return f"{stem}-{number:05d}-of-{count:05d}{suffix}"
-
-    pattern, files = f"{glob.escape(stem)}-*-of-{count:05d}{glob.escape(suffix)}", {}
-    with contextlib.suppress(PermissionError):
-        listed = root.store.glob(posixpath.join(glob.escape(root.path), pattern))
-        files = {posixpath.basename(path): info for path, info in listed.items()}
-    if not files:  # The store may have no listings, or refuse them.
-        with contextlib.closing(
-            ordered_map(lambda n: _stat(root.below(name(n))), range(count + 1), root.store.concurrency)
-        ) as infos:
-            files = {name(number): info for number, info in enumerate(itertools.takewhile(bool, infos))}
-        if (mark := files.get(name(count))) and root.below(name(count)).get(mark) == UNFINISHED_MARK:
-            raise UnfinishedError(found.source.url, "a change of its shards has not finished: run `tfrfs repair`", "")
-    numbers = (int(match[1]) for each in files if (match := re.match(r"-([0-9]{5,7})-", each[len(stem) :])))
-    present = {number for number in numbers if number < count and name(number) in files}
-    found.search = Search(root, pattern, files)
-    with _while_listing(found.source):
-        found.entries = _entries(found.search, list(map(name, sorted(present))))
-    if len(present) < count:
-        missing = (name(number) for number in range(count) if number not in present)
-        advice = f"fetch them, or read the rest through a glob, as {root.below(pattern).url}"
-        raise shard_names.missing_error(found.source.url, missing, count - len(present), count, advice)
-
-
-def _entries(found: Search, names: list[str]) -> list[Entry]:
-    def entry(name: str) -> Entry:
-        location = found.root.below(name)
-        return Entry(location, found.files[name] or location.store.stat(location), name)
-
-    return list(ordered_map(entry, names, 1 if all(found.files.values()) else found.root.store.concurrency))
-
-
-@contextlib.contextmanager
-def _while_listing(source: Location) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError as error:
-        raise MissingShardError(source.url, f"{error.filename} is listed, but is gone or is a broken link") from None
-
-
-def _stat(location: Location) -> FileInfo | None:
-    with contextlib.suppress(PermissionError):  # Without the right to list, stores answer so for a missing name.
-        return location.find()
-    return None

@@ -12,18 +12,24 @@ from typing import Any, NamedTuple, Self, SupportsIndex, overload
 
 import numpy as np
 
+from tfrfs.features import Features
+from tfrfs.features.decoding import Decoder
+from tfrfs.features.leaf import MAX_DECODED_SIZE
+from tfrfs.features.nesting import as_features
 from tfrfs.format.frames import Block, Offsets
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.parallel import lazy_property, ordered_map, usable_cores
-from tfrfs.read import subsets
+from tfrfs.read import stored_features, subsets
 from tfrfs.read.conditions import Condition, fitting_places
+from tfrfs.read.decoded import Decoded
 from tfrfs.read.keys import Keys
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.mapped import Mapped
 from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import Shard, ShardSequence
-from tfrfs.read.stream import Records
-from tfrfs.read.subsets import Positions, long_runs, numbers_at
+from tfrfs.read.stream import Records, blocks_of_entries
+from tfrfs.read.subsets import Positions, long_runs, numbers_at, positions_of_runs
+from tfrfs.read.tfds import with_split
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
 _BATCH_RECORDS = 16384
@@ -47,6 +53,7 @@ class Reader(Sequence[bytes]):
     `index` is True (the sidecar), False, a URL or folder, or a file object. A shard with no index is scanned once, in
     memory. A reader can be shared by threads, pickled, and used after a fork. It reads each shard as it was on
     opening, and raises `ConflictError` if one is replaced. A dataset is read at `version`, by default the latest.
+    Of a TFDS folder, the `split` is read, as in "train[:90%]", and no shard is opened before it is wanted.
     """
 
     def __init__(
@@ -54,14 +61,19 @@ class Reader(Sequence[bytes]):
         src: Sources,
         *,
         version: int | None = None,
+        split: str | None = None,
         index: IndexOption = True,
         max_record_size: int | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
         resolver = Resolver(storage_options, filesystem)
-        self._shards = ShardSequence(Listing(src, resolver, index, max_record_size, version=version))
+        self._shards = ShardSequence(Listing(with_split(src, split), resolver, index, max_record_size, version=version))
         self._positions: Positions = range(self._shards.count)
+        self._split = split
+        if split is not None:
+            spans = ((shard.first, shard.entry.span.wanted) for shard in self._shards.all if shard.entry.span)
+            self._positions = positions_of_runs(range(first + run.start, first + run.stop) for first, run in spans)
         self._is_view = False
         self._keys: dict[str, Keys] = {}
 
@@ -106,9 +118,23 @@ class Reader(Sequence[bytes]):
         """A view that gives `transform(record)`. A `batched` one gets a list and returns an item for each record."""
         return Mapped(self, transform, batched)
 
+    @property
+    def features(self) -> Features | None:
+        """The features that are stored with the records. None unless every shard has the same ones."""
+        return stored_features.common(self._features)
+
+    def decoded(
+        self, features: Features | None = None, *, decode_images: bool = True, max_decoded_size: int = MAX_DECODED_SIZE
+    ) -> Decoded:
+        """A view that gives rows, by the stored features or by these. The options are those of `Features.decode`."""
+        if features is None and (features := self.features) is None:
+            raise stored_features.no_common_error([shard.entry for shard in self._shards.all], self._features)
+        return Decoded(self, Decoder(as_features(features), decode_images, max_decoded_size))
+
     def by(self, feature: str) -> Keys:
         """The records by their one int or string of `feature`. Shards with no index of that key are scanned, once."""
         if (keys := self._keys.get(feature)) is None:
+            self._shards.summarize()
             keys = self._keys[feature] = Keys(self[:], self._shards, self._positions, feature)
         return keys
 
@@ -151,11 +177,15 @@ class Reader(Sequence[bytes]):
 
     def blocks(self) -> Generator[Block, None, None]:
         """The records in order, a block at a time, fetched ahead."""
+        if self._split is not None and not (self._is_view or self._shards.closed):
+            # TFDS's shards have no indexes, and making them first would read everything twice.
+            yield from blocks_of_entries([shard.entry for shard in self._shards.all], self._shards.concurrency)
+            return
         if (runs := long_runs(self._positions)) is not None:
             for run in runs:
                 yield from self._shards.blocks(run.start, run.stop)
             return
-        frame_size = max(shard.summary.raw_size // shard.summary.records for shard, _ in self._shares())
+        frame_size = max(extent.frame_size for extent in self.extents)
         size, url = max(1, min(_BATCH_RECORDS, _BATCH_SIZE // frame_size)), repr(self)
         batches = (np.arange(start, min(start + size, len(self))) for start in range(0, len(self), size))
         fetched = ordered_map(lambda places: self._blocks_at(places, url), batches, 1 + self._shards.is_remote, 2)
@@ -174,9 +204,10 @@ class Reader(Sequence[bytes]):
 
     @property
     def extents(self) -> list[Extent]:
-        """The shards that hold these records, in order. Needs no I/O, and does not change as the reader is used."""
-        extents = []
-        for shard, records in self._shares():
+        """The shards that hold these records, in order. It does not change as the reader is used."""
+        extents, shares = [], self._shares()
+        self._shards.summarize([shard for shard, _ in shares])
+        for shard, records in shares:
             found, store = shard.summary, shard.entry.location.store
             # A scanned shard gains its restart points only once someone seeks in it.
             gains_points = found.chunks and not (found.layout.has_own_chunks or shard.entry.logged or shard.stored)
@@ -206,6 +237,8 @@ class Reader(Sequence[bytes]):
             view = f".select({len(positions)} records, {self._selection[:16]})"
         snapshot = self._shards.snapshot
         name = f"{snapshot.log.root.url!r} at version {self.version}" if snapshot else f"{shards[0].url!r}{more}"
+        if self._split is not None and not self._is_view:
+            return f"<tfrfs.Reader {name}, split {self._split!r}, {len(self)} records>"
         return f"<tfrfs.Reader {name}, {self._shards.ends[-1]} records>{view}"
 
     def _view(self, positions: Positions) -> Self:
@@ -213,6 +246,14 @@ class Reader(Sequence[bytes]):
         view._positions, view._is_view, view._keys = positions, True, {}
         view.__dict__.pop("_selection", None)
         return view
+
+    @lazy_property
+    def _features(self) -> list[Features | None]:
+        """Those of each shard, or the one of a dataset."""
+        shards = self._shards
+        if shards.snapshot:
+            return [stored_features.features_at(shards.snapshot)]
+        return stored_features.features_of_each([shard.entry for shard in shards.all], shards.snapshots)
 
     @lazy_property
     def _selection(self) -> str:
@@ -259,6 +300,7 @@ class Reader(Sequence[bytes]):
 def fingerprint_of(reader: Reader, with_content: bool) -> str:
     """Without the checksums of the content, it is the fingerprint that version 1 indexes give, and 0.1.0 saved."""
     digest = hashlib.blake2b(reader._selection.encode(), digest_size=16)
+    reader._shards.summarize()
     for summary in (shard.summary for shard in reader._shards.all):
         digest.update(b"%d %b" % (summary.records, summary.fingerprint.encode()))
         if with_content and summary.content is not None:

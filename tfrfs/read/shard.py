@@ -14,7 +14,7 @@ from tfrfs.format.index import EDGE, Index, Summary
 from tfrfs.format.scan import Progress
 from tfrfs.index.building import index_by_scan, with_restart_points
 from tfrfs.index.sidecar import StoredIndex
-from tfrfs.parallel import lazy_property, ordered_map, usable_cores
+from tfrfs.parallel import for_each, lazy_property, ordered_map, usable_cores
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.seeker import Seeker
 from tfrfs.storage import retry
@@ -60,12 +60,11 @@ def cannot_seek(entry: Entry) -> OSError:
 class Shard:
     """One version of a file. `summary` describes that version: it comes from an index that fits, or from a scan."""
 
-    summary: Summary
-
     def __init__(self, entry: Entry) -> None:
         """Reads three small ranges at most. If there is no `stored` index, `scan` must follow.
 
         A dataset's shard has its summary from the log, and is opened, and scanned if need be, when it is first read.
+        So is a TFDS split's, of which only the number of `records` is known before.
         """
         if entry.is_stream():
             raise cannot_seek(entry)
@@ -75,11 +74,23 @@ class Shard:
         self._scanned: bytes | None = None
         if entry.logged:
             self.summary = entry.logged.summary
+        if entry.logged or entry.span:
             return
         self.source = open_source(entry)
         self.stored = self._matching_index()
         if self.stored:
             self.summary = self.stored.summary
+
+    @property
+    def records(self) -> int:
+        return self.entry.span.length if self.entry.span else self.summary.records
+
+    @lazy_property
+    def summary(self) -> Summary:
+        if self.stored:
+            return self.stored.summary
+        self.scan()
+        return self.summary
 
     @lazy_property
     def source(self) -> Source:
@@ -89,7 +100,7 @@ class Shard:
     def stored(self) -> StoredIndex | None:
         self.source  # noqa: B018  (A shard that has gone is reported before its index is sought.)
         if stored := self._matching_index():
-            self._require_logged(stored.summary)
+            self._require_listed(stored.summary)
         # If something has touched the shard since it was indexed, a scan shows whether it is still the same.
         return stored if stored and stored.is_current(self.source) is not False else None
 
@@ -131,11 +142,14 @@ class Shard:
 
     def _keep(self, index: bytes) -> None:
         summary = Summary.decode(index, len(index))
-        if self.entry.logged:
-            self._require_logged(summary)
+        self._require_listed(summary)
         self._scanned, self.summary = index, self.summary if self.entry.logged else summary
 
-    def _require_logged(self, found: Summary) -> None:
+    def _require_listed(self, found: Summary) -> None:
+        if (span := self.entry.span) and found.records != span.length:
+            raise span.miscount(self.url, found.records, found.raw_size)
+        if not self.entry.logged:
+            return
         logged = self.summary
         is_comparable = found.layout.has_own_chunks == logged.layout.has_own_chunks and found.content is not None
         if (found.records, found.fingerprint) != (logged.records, logged.fingerprint) or (
@@ -186,6 +200,7 @@ class ShardSequence:
 
     def __init__(self, listing: Listing, progress: Progress = None, *, skip_streams: bool = False) -> None:
         self.concurrency, self.snapshot = listing.concurrency, listing.snapshot
+        self.snapshots = listing.snapshots
         self.closed = False
         self._loaded: deque[tuple[Shard, int]] = deque()
         self._weight = 0
@@ -204,7 +219,8 @@ class ShardSequence:
                     raise
             listing.refresh()
         self.is_remote = any(entry.location.store.is_remote for entry in entries)
-        self.count = sum(shard.summary.records for shard in self.all)
+        self.count = sum(shard.records for shard in self.all)
+        self._scan_threads = listing.scan_threads(entries)
 
     @lazy_property
     def all(self) -> list[Shard]:
@@ -212,10 +228,15 @@ class ShardSequence:
 
     @lazy_property
     def ends(self) -> list[int]:
-        return [shard.first + shard.summary.records for shard in self.all]
+        return [shard.first + shard.records for shard in self.all]
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_loaded": deque(), "_weight": 0}
+
+    def summarize(self, shards: list[Shard] | None = None) -> None:
+        """Open together those of a TFDS split's shards that were not yet read, before their summaries are wanted."""
+        if waiting := [shard for shard in shards or self.all if "summary" not in vars(shard)]:
+            for_each(lambda shard: shard.summary, waiting, self._scan_threads)
 
     def seeker(self, shard: Shard, for_seeking: bool = True) -> Seeker:
         """Takes no lock, which a fork could inherit held. Threads that race here only load an index twice."""
@@ -239,9 +260,7 @@ class ShardSequence:
     def runs(self, start: int, stop: int) -> list[tuple[Shard, int, int]]:
         """Records `start` to `stop` of the dataset, as a run in each shard that has any of them."""
         shards = self.all[bisect_right(self.ends, start) : bisect_left(self.ends, stop) + 1]
-        runs = (
-            (shard, max(0, start - shard.first), min(shard.summary.records, stop - shard.first)) for shard in shards
-        )
+        runs = ((shard, max(0, start - shard.first), min(shard.records, stop - shard.first)) for shard in shards)
         return [run for run in runs if run[1] < run[2]]
 
     def blocks(self, start: int, stop: int) -> Generator[Block, None, None]:
@@ -266,7 +285,8 @@ class ShardSequence:
         pending = [(key, entry) for key, entry in zip(keys, entries, strict=True) if key not in ready]
         unsure: list[tuple[object, Shard]] = []
         for key, shard in ordered_map(lambda job: (job[0], Shard(job[1])), pending, self.concurrency):
-            if shard.entry.logged or (shard.stored and shard.stored.is_current(shard.source) is not False):
+            is_deferred = shard.entry.logged or shard.entry.span
+            if is_deferred or (shard.stored and shard.stored.is_current(shard.source) is not False):
                 ready[key] = shard
             else:
                 unsure.append((key, shard))
@@ -286,7 +306,7 @@ class ShardSequence:
 
 def _numbered(shards: list[Shard]) -> list[Shard]:
     for before, shard in itertools.pairwise(shards):
-        shard.first = before.first + before.summary.records
+        shard.first = before.first + before.records
     return shards
 
 

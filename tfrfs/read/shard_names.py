@@ -126,8 +126,12 @@ def check_whole(url: str, found: Search, shards: list[str], passed_over: Collect
     splits = list(dict.fromkeys(match[1] for name in shards if (match := _TFDS_SHARD.fullmatch(name))))
     if len(splits) > 1 and found.root.below(splits[0]).beside("dataset_info.json").find():
         example = found.root.below(f"{splits[0]}.tfrecord-*").url
-        raise ValueError(f"{url} holds several TFDS splits ({some(splits)}): open one, as {example}")
+        raise ValueError(f"{url} holds several TFDS splits ({some(splits)}): open one by split=, or as {example}")
     _check_numbered_sets(url, shards, must_be_whole=not found.pattern)
+
+
+def is_tfds_shard(name: str) -> bool:
+    return bool(_TFDS_SHARD.fullmatch(name))
 
 
 def missing_error(url: str, names: Iterable[str], missing: int, total: int, advice: str) -> MissingShardError:

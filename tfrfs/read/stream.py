@@ -22,6 +22,7 @@ from tfrfs.parallel import lazy_property, ordered_map, until_failure, usable_cor
 from tfrfs.read.ahead import BlocksAhead
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import LISTINGS, not_as_logged, open_source
+from tfrfs.read.tfds import with_split
 from tfrfs.storage.base import FileInfo
 from tfrfs.storage.resolve import Resolver, StorageOptions
 
@@ -38,6 +39,7 @@ def read(
     src: Sources,
     *,
     version: int | None = None,
+    split: str | None = None,
     on_corrupt: OnCorrupt = None,
     max_record_size: int | None = None,
     index: IndexOption = True,
@@ -49,9 +51,11 @@ def read(
     Every valid record before any damage is yielded, and then `CorruptError` is raised. With `on_corrupt`, the error is
     passed to it instead, and reading resumes at the next valid record. An index, if there is one, serves only to
     go faster, to notice truncation and to step over damage exactly. A dataset is read at `version`, by default the
-    latest.
+    latest. Of a TFDS folder, the `split` is read, as in "train[:90%]".
     """
-    listing = Listing(src, Resolver(storage_options, filesystem), index, max_record_size, version=version)
+    listing = Listing(
+        with_split(src, split), Resolver(storage_options, filesystem), index, max_record_size, version=version
+    )
     return Records.of(stream(listing, on_corrupt))
 
 
@@ -59,6 +63,7 @@ def read_blocks(
     src: Sources,
     *,
     version: int | None = None,
+    split: str | None = None,
     on_corrupt: OnCorrupt = None,
     max_record_size: int | None = None,
     index: IndexOption = True,
@@ -66,7 +71,9 @@ def read_blocks(
     filesystem: Any = None,
 ) -> Generator[Block, None, None]:
     """`read`, a block at a time. No block is empty or spans two shards."""
-    listing = Listing(src, Resolver(storage_options, filesystem), index, max_record_size, version=version)
+    listing = Listing(
+        with_split(src, split), Resolver(storage_options, filesystem), index, max_record_size, version=version
+    )
     return stream(listing, on_corrupt)
 
 
@@ -104,6 +111,13 @@ def stream(
                     raise
 
     return blocks()
+
+
+def blocks_of_entries(entries: list[Entry], concurrency: int) -> Generator[Block, None, None]:
+    """The blocks of exactly these versions."""
+    with contextlib.closing(_in_turn(entries, concurrency, None, False)) as shards:
+        for _, blocks in shards:
+            yield from blocks
 
 
 def _in_turn(
@@ -224,7 +238,8 @@ class ShardStream:
             reframe=reframe,
         )
         with contextlib.closing(self.source), contextlib.closing(blocks):
-            for block in blocks:
+            span = self.entry.span
+            for block in span.cut(blocks, self.source.url, on_corrupt) if span else blocks:
                 block.partition = partition
                 yield block
                 if progress:

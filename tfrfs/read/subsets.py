@@ -1,5 +1,6 @@
 """Which records a view has: those of a mask or a test, or the parts of a seeded split."""
 
+import itertools
 import math
 import numbers
 import operator
@@ -115,3 +116,11 @@ def split_places(sizes: list[int], seed: int, classes: Offsets | None) -> list[O
     turns = np.concatenate([(np.arange(size) + 0.5) / max(1, size) for size in sizes])
     parts = np.repeat(np.arange(len(sizes)), sizes)[turns.argsort(kind="stable")]
     return [np.sort(order[parts == part]) for part in range(len(sizes))]
+
+
+def positions_of_runs(runs: Iterable[range]) -> Positions:
+    """A range, if each run starts where the one before it stops."""
+    filled = list(filter(None, runs)) or [range(0)]
+    if all(before.stop == after.start for before, after in itertools.pairwise(filled)):
+        return range(filled[0].start, filled[-1].stop)
+    return array("q", np.concatenate([np.arange(run.start, run.stop, dtype=np.int64) for run in filled]).tobytes())

@@ -6,15 +6,12 @@ import functools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple, TypeVar
-
-from fastcrc.crc32 import iscsi as crc32c
+from typing import TypeVar
 
 from tfrfs.errors import ConflictError, PartialWriteError
 from tfrfs.format.chunks import Packing
 from tfrfs.format.detect import UNFINISHED_MARK
-from tfrfs.format.frames import Buffer
-from tfrfs.index.sidecar import Sidecar, fingerprint_of
+from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import for_each
 from tfrfs.read.commit_records import (
     CommitRecords,
@@ -26,10 +23,14 @@ from tfrfs.read.commit_records import (
     is_record,
     read_manifest,
 )
+from tfrfs.read.stored_features import features_file
 from tfrfs.storage import retry
-from tfrfs.storage.base import Expect, FileInfo, Location, Traits
+from tfrfs.storage.base import FileInfo, Location, Traits
 from tfrfs.storage.write_ids import WriteId
 from tfrfs.write.catalogs import update_catalogs
+from tfrfs.write.changes import Change as Change
+from tfrfs.write.changes import digest_of, is_gone_or_equal
+from tfrfs.write.descriptions import Content, put_features, recounted
 from tfrfs.write.output import Output, output_to
 from tfrfs.write.publishing import publish_shard
 
@@ -37,33 +38,6 @@ T = TypeVar("T")
 
 _AT_ONCE = 16  # Each move of a small object may hold it in memory.
 _WAITS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2)  # Seconds, for a concurrent commit to give way.
-
-
-class Change(NamedTuple):
-    """`target` gets the `staged` file, or with none is deleted. `before` is None for an addition.
-
-    A `before` with no version stands for a file that was to be replaced, and has been moved away.
-    """
-
-    target: Location
-    before: FileInfo | None
-    staged: Location | None = None
-    digest: str | None = None
-    sidecar: Sidecar | None = None
-    new_index: list[Buffer] | Location | None = None
-    key: str | None = None  # The feature whose keys the new index has.
-
-    @property
-    def expect(self) -> Expect:
-        return self.before if self.before and self.before.version else "absent"
-
-    def is_done(self) -> bool:
-        found = self.target.find()
-        return self.digest == (found and digest_of(self.target, found))
-
-    def is_untouched(self) -> bool:
-        found = self.target.find()
-        return bool(found and self.before and found.version == self.before.version)
 
 
 class Commit:
@@ -82,7 +56,9 @@ class Commit:
         self.marks: list[Location] = []  # These stop other programs while the commit runs.
         self.success: Location | None = None  # This says, to other programs, that it has ended.
         self.is_exclusive = False  # Whether a file in the way is reported as in mode "x", or as a conflict.
+        self.keeps_counts = True  # Whether to change the dataset_info.json of any TFDS folder that lists a file.
         self.intents: list[Intent] = []
+        self._links: dict[Location, Location] = {}  # The names by which targets were given.
         self._done: set[Location] = set()
         self._open: dict[Output, Change] = {}
         self._tag = self._owner[-6:] if commit_id else ""  # Several processes stage for one such commit.
@@ -90,7 +66,8 @@ class Commit:
     def open(
         self, target: Location, before: FileInfo | None, packing: Packing, sidecar: Sidecar | None, copies: bool = False
     ) -> Output:
-        target = target.store.link_target(target)  # The intent has to be where every name of the file leads.
+        given, target = target, target.store.link_target(target)  # The intent has to be where every name leads.
+        self._links[target] = given
         staged = self.staging_place(target)
         if staged.store.has_buckets and not self.changes:  # Without the right to delete, no commit could end.
             staged.store.remove(staged, only=FileInfo(0, "1"))
@@ -104,12 +81,17 @@ class Commit:
         output.stage.publish()
         index = output.encode_index() if self._open[output].sidecar else None
         digest, key = output.fingerprint.encode().hex(), output.keys.rule.feature if index and output.keys else None
-        self.changes.append(self._open.pop(output)._replace(digest=digest, new_index=index, key=key))
+        change = self._open.pop(output)
+        self.changes.append(change._replace(digest=digest, new_index=index, key=key, content=Content.of(output)))
 
     def add_manifest(self, location: Location, before: FileInfo | None, names: Iterable[str]) -> None:
+        self.add_file(location, before, encode_manifest(self.id, names))
+
+    def add_file(self, location: Location, before: FileInfo | None, content: bytes) -> None:
+        """Stage a small file that is no shard."""
         staged = location.temporary(self.id)
         self.changes.append(Change(location, before, staged))
-        staged.put([encode_manifest(self.id, names)])
+        staged.put([content], traits=Traits(like=location if before and not is_record(location) else None))
         self.changes[-1] = self.changes[-1]._replace(digest=digest_of(staged))
 
     def delete(self, folder: Location, deletions: Sequence[Change], but: Location) -> None:
@@ -129,8 +111,10 @@ class Commit:
         """Raises `PartialWriteError` if the commit is decided but unfinished. After any other error it is undone."""
         interrupt: BaseException | None = None
         try:
+            self._add_counts()
             self._announce()
             self._check()
+            self._each(lambda change: put_features(change.target, change.content), self.changes)
             self._each(lambda mark: put_new(mark, UNFINISHED_MARK), self.marks)
             self._each(self._apply, [change for change in self.changes if not change.before])
             self._each(_drop_distant_index, self.changes)
@@ -202,6 +186,16 @@ class Commit:
         self._each(take_back, [change for change in self.changes if added and not change.before])
         self._withdraw(with_marks=added)
 
+    def _add_counts(self) -> None:
+        shards = [
+            (name, change.before, change.content)
+            for change in self.changes
+            if self.keeps_counts and (change.content or not change.staged) and not is_record(change.target)
+            for name in {change.target, self._links.get(change.target, change.target)}
+        ]
+        for folder, counts in list(recounted(shards)):
+            self.add_file(folder.location.store.link_target(folder.location), folder.info, counts)
+
     def _announce(self) -> None:
         steps: dict[Location, list[Change]] = defaultdict(list, {self.root: []} if self.root else {})
         for change in self.changes:
@@ -258,7 +252,7 @@ class Commit:
                 publish_shard(target, change.expect, move, change.sidecar, index)
         except (FileExistsError, FileNotFoundError, ConflictError):
             # Another process that finishes this commit may have been faster.
-            if not change.is_done() or not _is_gone_or_equal(staged, target):
+            if not change.is_done() or not is_gone_or_equal(staged, target):
                 if not staged.find():
                     raise _cleared(change) from None
                 raise
@@ -277,6 +271,8 @@ class Commit:
         except ConflictError:
             if target.find():
                 raise
+        if not is_record(target):
+            target.store.remove(features_file(target))
         self._done.add(target)
 
     def _is_committed_despite(self, error: BaseException) -> bool:
@@ -344,24 +340,6 @@ class Commit:
 
 def is_mark(location: Location, info: FileInfo) -> bool:
     return info.size == len(UNFINISHED_MARK) and location.get(info) == UNFINISHED_MARK
-
-
-def digest_of(location: Location, info: FileInfo | None = None) -> str:
-    with contextlib.closing(location.open(info)) as source:
-        return fingerprint_of(source).encode().hex()
-
-
-def _is_gone_or_equal(staged: Location, target: Location) -> bool:
-    """A digest covers only a file's ends, in which the old and the new content may agree."""
-
-    def checksum(file: Location) -> int:
-        with contextlib.closing(file.open()) as source:
-            return functools.reduce(lambda crc, piece: crc32c(piece, crc), source.pieces(), 0)
-
-    try:
-        return checksum(staged) == checksum(target)
-    except (FileNotFoundError, ConflictError):
-        return not staged.find()
 
 
 def put_new(location: Location, content: bytes) -> None:

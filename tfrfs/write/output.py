@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from fastcrc.crc32 import iscsi as crc32c
 
+from tfrfs.features import Features
 from tfrfs.format import members
 from tfrfs.format.chunks import Chunk, Envelope, Packing
 from tfrfs.format.frames import BLOCK_SIZE, Block, Buffer, Offsets, offsets_of
@@ -35,6 +36,7 @@ class Output:
         self._size, self._head, self._tail = 0, b"", b""
         self._already_there = 0
         self.keys: KeyTableBuilder | None = None
+        self.features: Features | None = None  # For whoever publishes it to store.
 
     @property
     def records(self) -> int:

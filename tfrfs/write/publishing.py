@@ -11,6 +11,7 @@ from tfrfs.index.keys import with_sealed_keys
 from tfrfs.index.sidecar import Sidecar, index_beside
 from tfrfs.storage.base import Expect, FileInfo, Location, Stage, Traits, after_publishing
 from tfrfs.write.catalogs import update_catalogs
+from tfrfs.write.descriptions import Content, put_features
 from tfrfs.write.output import output_to
 
 _INDEX_TRIES = 6
@@ -38,6 +39,9 @@ class ShardWrite:
 
         self.output.finish()
         index = self.output.encode_index() if self._sidecar else None
+        if self.output.features is not None:
+            require_early(stage.location, stage.expect)
+            put_features(stage.location, Content.of(self.output))
         if publish_shard(stage.location, stage.expect, publish, self._sidecar, index) and self._erases:
             update_catalogs([], erased=[stage.location])
 

@@ -5,6 +5,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from tfrfs.features import Features
+from tfrfs.features.nesting import as_features
 from tfrfs.format.frames import Block, Offsets
 from tfrfs.format.key_values import KeyRule
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
@@ -37,6 +39,7 @@ class ShardedWriter(Sink):
         single_member: bool = False,
         index: bool | Name = True,
         key: str | None = None,
+        features: Features | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
@@ -44,8 +47,9 @@ class ShardedWriter(Sink):
         shards = ShardPattern(
             pattern, WriteOptions(resolver, mode, compression, level, chunk_size, single_member, index, key)
         )
-        self._set = SetWrite(Succession(shards, []), limits, shards.options.key_rule())
-        super().__init__(shards.location(0).url, self._set)
+        features = None if features is None else as_features(features)
+        self._set = SetWrite(Succession(shards, []), limits, shards.options.key_rule(), features)
+        super().__init__(shards.location(0).url, self._set, features)
 
     @property
     def urls(self) -> list[str]:
@@ -56,8 +60,14 @@ class ShardedWriter(Sink):
 class SetWrite:
     """Numbered shards that are filled one after another, and published by one commit."""
 
-    def __init__(self, succession: Succession, limits: "ShardLimits", key: KeyRule | None = None) -> None:
-        self._succession, self._limits, self._key = succession, limits, key
+    def __init__(
+        self,
+        succession: Succession,
+        limits: "ShardLimits",
+        key: KeyRule | None = None,
+        features: Features | None = None,
+    ) -> None:
+        self._succession, self._limits, self._key, self._features = succession, limits, key, features
         self._commit = Commit(succession.pattern.root)
         self.urls: list[str] = []
         self._start_shard()
@@ -80,6 +90,7 @@ class SetWrite:
         target = self._succession.target(len(self.urls))
         self._output = self._commit.open(*target)
         self._output.index_keys(self._key)
+        self._output.features = self._features
         self.urls.append(target[0].url)
 
 

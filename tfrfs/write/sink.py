@@ -7,10 +7,11 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, Self
 
 from tfrfs.errors import printable
+from tfrfs.features import Features
 from tfrfs.format.frames import LARGEST_RECORD, Block
 from tfrfs.storage.base import cleaning_up
 
@@ -33,8 +34,8 @@ class Destination(Protocol):
 class Sink:
     """The destination is published only by a `close` with no error before it. Every other ending aborts it."""
 
-    def __init__(self, url: str, destination: Destination) -> None:
-        self._url, self._destination = url, destination
+    def __init__(self, url: str, destination: Destination, features: Features | None = None) -> None:
+        self._url, self._destination, self.features = url, destination, features
         self._pending: list[bytes] = []
         self._pending_size = self._flushed = 0
         self._lock = threading.RLock()
@@ -56,9 +57,9 @@ class Sink:
         return self._refusal is not None
 
     def write(self, record: Any) -> None:
-        """Add one record: any bytes-like object, which is free to change afterwards."""
+        """Add one record: any bytes-like object, which is free to change afterwards. With features, it may be a row."""
         if type(record) is not bytes or len(record) > LARGEST_RECORD:
-            record = _as_record(record)
+            record = self._record_of(record)
         # No lock, which would double the cost: appending is atomic, and a flush takes only what it has counted.
         self._pending.append(record)
         self._pending_size += len(record) + _WEIGHT
@@ -73,7 +74,7 @@ class Sink:
         try:
             for record in records:
                 if type(record) is not bytes:
-                    record = _as_record(record)
+                    record = self._record_of(record)
                 batch.append(record)
                 size += len(record) + _WEIGHT
                 if size >= _FULL:
@@ -126,6 +127,11 @@ class Sink:
 
     def __reduce__(self) -> Any:
         raise TypeError("a writer cannot be pickled or copied: open one in each process, on a shard of its own")
+
+    def _record_of(self, given: Any) -> bytes:
+        return _as_record(
+            self.features.encode(given) if self.features is not None and isinstance(given, Mapping) else given
+        )
 
     def _publish(self) -> None:
         self._destination.publish()

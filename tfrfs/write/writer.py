@@ -4,6 +4,8 @@ import contextlib
 from typing import Any
 
 from tfrfs.errors import BadIndexError, ConflictError, CorruptError, NotTFRecordError
+from tfrfs.features import Features
+from tfrfs.features.nesting import as_features
 from tfrfs.format.key_values import KeyRule
 from tfrfs.index.keys import key_named_in
 from tfrfs.index.sidecar import IndexOption
@@ -15,6 +17,8 @@ from tfrfs.read.shard import Shard
 from tfrfs.storage.base import FileInfo, Location, Traits
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
 from tfrfs.write.copying import copy_records, known_keys
+from tfrfs.write.counted import counted_write
+from tfrfs.write.descriptions import appended_features
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.publishing import ShardWrite, require_early
 from tfrfs.write.sink import Sink
@@ -30,7 +34,8 @@ class Writer(Sink):
     file object. `max_record_size` bounds the records read from a file that is appended to.
 
     `key` names a feature, of which each record must have one int or string, to index for `Reader.by`. An append keeps
-    the key that the file's index has.
+    the key that the file's index has. `features` are stored beside the file, for `Reader.decoded`, and let it take
+    rows. An append keeps those too.
     """
 
     def __init__(
@@ -44,6 +49,7 @@ class Writer(Sink):
         single_member: bool = False,
         index: IndexOption = True,
         key: str | None = None,
+        features: Features | None = None,
         max_record_size: int | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
@@ -59,23 +65,37 @@ class Writer(Sink):
         refuse_datasets([location])
         if key is not None and not sidecar:
             raise ValueError(f"{location.url} has no place for an index of its keys: name one with index=")
+        features = None if features is None else as_features(features)
         if not self._appending or not (existing := _find(location)):
-            stage = location.store.stage(location, options.expect, Traits())
-            super().__init__(location.url, ShardWrite(stage, packing, sidecar, options.key_rule()))
+            rule = options.key_rule()
+            write = counted_write(location, options.expect, packing, sidecar, rule) or ShardWrite(
+                location.store.stage(location, options.expect, Traits()), packing, sidecar, rule
+            )
+            write.output.features = features
+            super().__init__(location.url, write, features)
             with self._aborting():
                 require_early(location, "anything" if self._appending else options.expect)
             return
-        seeker = _open_for_append(Entry(location, existing, None, sidecar, max_record_size))
+        entry = Entry(location, existing, None, sidecar, max_record_size)
+        seeker, features = _open_for_append(entry), appended_features(entry, features)
         source, summary = seeker.source, seeker.index.summary
         packing = options.packing_like(summary, location.url) if source.size else packing
         # An index that was stale or damaged, and so was not used, may still name its key.
         rule = options.key_rule([summary.key if seeker.sidecar else key_named_in(sidecar)])
         old_keys = known_keys(seeker, rule.feature) if rule else None
         can_extend = summary.records and packing.can_copy(seeker.layout) and (old_keys or not rule)
-        in_place = can_extend and location.store.append(source)
-        stage = in_place or location.store.stage(location, source.info, Traits(copies=True))
-        write = ShardWrite(stage, packing, sidecar, rule and KeyRule(rule.feature, "all"), erases=False)
-        super().__init__(location.url, write)
+        lenient = rule and KeyRule(rule.feature, "all")
+        counted = counted_write(location, source.info, packing, sidecar, lenient)
+        in_place = can_extend and not counted and location.store.append(source)
+        write = counted or ShardWrite(
+            in_place or location.store.stage(location, source.info, Traits(copies=True)),
+            packing,
+            sidecar,
+            lenient,
+            erases=False,
+        )
+        write.output.features = features
+        super().__init__(location.url, write, features)
         with self._aborting():
             if in_place:
                 write.output.extend_in_place(seeker)

@@ -1,0 +1,113 @@
+"""A reader whose records are decoded by their features."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Generator, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, SupportsIndex
+
+import numpy as np
+
+from tfrfs.errors import ExampleError
+from tfrfs.features.decoding import Decoder, block_of, has_kernels
+from tfrfs.format.frames import Block, offsets_of
+from tfrfs.parallel import ordered_map, usable_cores
+from tfrfs.read.mapped import Mapped
+
+if TYPE_CHECKING:
+    from tfrfs.read.reader import Reader
+
+_WORTH_KERNELS = 2000  # Records. Fewer are decoded sooner than Numba loads.
+_WORTH_SCAN = 8
+_MOST_THREADS = 8  # Each holds a decoded block, which may be a whole episode.
+
+
+class Decoded(Mapped):
+    """What `Reader.decoded` returns: a sequence of rows. A slice is a view. Iterating decodes ahead, on all cores."""
+
+    def __init__(self, reader: "Reader", decoder: Decoder) -> None:
+        super().__init__(reader, decoder.row)
+        self._reader, self._decoder, self.features = reader, decoder, decoder.features
+
+    def __getitem__(self, key: SupportsIndex | slice) -> Any:
+        if isinstance(key, slice):
+            return Decoded(self._reader[key], self._decoder)
+        record = self._reader[key]
+        try:
+            return self._decoder.row(record)
+        except ExampleError as error:
+            raise self._located(error, key) from None
+
+    def take(self, indices: Iterable[SupportsIndex]) -> list[Any]:
+        numbers = indices if hasattr(indices, "__array__") else list(indices)
+        block = block_of(self._reader.take(numbers))
+        try:
+            return list(itertools.chain.from_iterable(self._decoder.rows(block, self._scans(block))))
+        except ExampleError as error:
+            raise self._located(error, list(numbers)[error.record or 0]) from None
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self._runs())
+
+    def batches(self, size: int, *, fill: float | None = None) -> Iterator[dict[str, Any]]:
+        """The rows in order, `size` at a time, as `decode_batch` gives them. The last batch may be shorter."""
+        if operator.index(size) < 1:
+            raise ValueError(f"size must be positive, not {size}")
+        threads, decoder = self._sharing(-(-len(self) // size))
+
+        def decode(blocks: list[Block]) -> dict[str, Any]:
+            try:
+                return decoder.batch(_joined(blocks), fill)
+            except ExampleError:
+                for _ in itertools.chain.from_iterable(decoder.rows(block, scan=False) for block in blocks):
+                    pass  # This names the file and the record.
+                raise
+
+        return ordered_map(decode, _regrouped(self._reader.blocks(), size), threads, threads + 1)
+
+    def __repr__(self) -> str:
+        return f"{self._reader!r}.decoded()"
+
+    def _runs(self) -> Generator[list[dict[str, Any]], None, None]:
+        threads, decoder = self._sharing(len(self))
+
+        def start(block: Block) -> Iterator[list[dict[str, Any]]]:
+            """Nearly always the first run is all of the block. Any others wait until they are wanted."""
+            runs = decoder.rows(block, self._scans(block))
+            return itertools.chain([next(runs)], runs)
+
+        with contextlib.closing(self._reader.blocks()) as blocks:
+            for runs in ordered_map(start, blocks, threads, threads + 1):
+                yield from runs
+
+    def _sharing(self, jobs: int) -> tuple[int, Decoder]:
+        """How many jobs to run at once, and a decoder that takes each one's share of the cores."""
+        threads = max(1, min(usable_cores(), _MOST_THREADS, jobs))
+        return threads, self._decoder.on_threads(usable_cores() // threads)
+
+    def _scans(self, block: Block) -> bool:
+        return len(self) >= _WORTH_KERNELS and len(block) >= _WORTH_SCAN and has_kernels()
+
+    def _located(self, error: ExampleError, index: SupportsIndex) -> ExampleError:
+        return ExampleError(error.reason, repr(self._reader), range(len(self))[index], error.feature)
+
+
+def _regrouped(blocks: Generator[Block, None, None], size: int) -> Iterator[list[Block]]:
+    held: list[Block] = []
+    room = size
+    with contextlib.closing(blocks):
+        for block in blocks:
+            while len(block) >= room:
+                yield [*held, block.cut(0, room)]
+                held, room, block = [], size, block.cut(room, len(block))
+            if len(block):
+                held, room = [*held, block], room - len(block)
+    if held:
+        yield held
+
+
+def _joined(blocks: list[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    sizes = np.concatenate([np.diff(block.offsets) for block in blocks])
+    return Block(np.concatenate([block.data for block in blocks]), offsets_of(sizes))
