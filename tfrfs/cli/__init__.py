@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tfrfs.cli import console, editing, examples, files, inspecting, producing
+from tfrfs.cli import console, datasets, editing, examples, files, inspecting, producing
 from tfrfs.errors import printable
 
 
@@ -58,3 +58,4 @@ for _module in (inspecting, examples, producing, files, editing):
     for _command in vars(_module).values():
         if isinstance(_command, click.Command):
             cli.add_command(_command)
+cli.add_command(datasets.dataset)

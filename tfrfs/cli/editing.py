@@ -6,10 +6,10 @@ from typing import Any
 import click
 import numpy as np
 
-import tfrfs
 from tfrfs.cli import console, options
 from tfrfs.cli.console import counted
 from tfrfs.cli.producing import name_of
+from tfrfs.dataset.destinations import open_writer
 from tfrfs.format.scan import Progress
 from tfrfs.operations.editor import Editor, Outcome
 from tfrfs.read.listing import Listing
@@ -19,6 +19,7 @@ from tfrfs.storage.resolve import Resolver
 
 @click.command()
 @options.sources
+@options.versioned
 @click.argument("dst")
 @options.key
 @options.packing
@@ -33,7 +34,7 @@ def append(src: Any, dst: str, dry_run: bool, as_json: bool, **packing: Any) -> 
     if dry_run:
         records = sum(map(len, stream(listing)))
     else:
-        with console.progress("appending") as progress, tfrfs.Writer(dst, "a", **packing) as writer:
+        with console.progress("appending") as progress, open_writer(dst, "a", "a", **packing) as writer:
             for block in stream(listing, progress=progress):
                 writer.write_block(block)
         records = writer.count
@@ -53,14 +54,11 @@ def remove(
     src: Any, positions: tuple[str, ...], where: str | None, dst: Any, dry_run: bool, as_json: bool, **writing: Any
 ) -> None:
     """Remove records by position in the whole of SRC: 7, -1, or 10:20 for 10 to 19. Or remove them --where."""
-    if bool(positions) == (where is not None):
-        raise click.UsageError("give either positions or --where")
     if dst is None and not isinstance(src, str):
         raise click.UsageError("standard input cannot be edited in place: add --output")
     with console.progress("removing") as progress:
         editor = _editor(src, writing, progress, dry_run, in_place=dst is None)
-        numbers = [_numbers(position, editor.records) for position in positions]
-        doomed = editor.select(np.concatenate(numbers) if where is None else where)
+        doomed = editor.select(selection_of(positions, where, editor.records))
         outcome = editor.remove(doomed, dst)
     line = f"{'would remove' if dry_run else 'removed'} {counted(len(doomed), 'record')}"
     _report(outcome, dry_run, as_json, dst, line, removed=len(doomed))
@@ -68,6 +66,7 @@ def remove(
 
 @click.command()
 @options.sources
+@options.versioned
 @options.destination
 @options.writing
 @options.dry_run
@@ -81,6 +80,7 @@ def concat(src: Any, dst: Any, dry_run: bool, as_json: bool, **writing: Any) -> 
 
 @click.command()
 @options.sources
+@options.versioned
 @click.argument("pattern")
 @click.option("--shards", type=click.IntRange(1), help="Make this many even parts.")
 @options.shard_limits
@@ -98,6 +98,12 @@ def split(src: Any, pattern: str, dry_run: bool, as_json: bool, **writing: Any) 
 def _editor(src: Any, writing: dict[str, Any], progress: Progress, dry_run: bool, in_place: bool = False) -> Editor:
     settled = options.write_options(writing)
     return Editor(src, settled, writing["max_record_size"], progress, in_place=in_place, dry_run=dry_run)
+
+
+def selection_of(positions: tuple[str, ...], where: str | None, count: int) -> Any:
+    if bool(positions) == (where is not None):
+        raise click.UsageError("give either positions or --where")
+    return np.concatenate([_numbers(position, count) for position in positions]) if where is None else where
 
 
 def _numbers(position: str, count: int) -> Any:

@@ -11,6 +11,7 @@ import click
 from tfrfs.cli import console, options
 from tfrfs.cli.messages import MessageType
 from tfrfs.cli.printing import WIDEST, Printer, rows_in
+from tfrfs.dataset.api import Dataset
 from tfrfs.errors import printable, require
 from tfrfs.format.frames import Block
 from tfrfs.operations.tailing import follow_file, last_records
@@ -40,6 +41,7 @@ def take_printer(given: dict[str, Any]) -> Printer:
 
 @click.command()
 @options.sources
+@options.versioned
 @click.option("--records", "-n", "count", type=click.IntRange(0), default=10, show_default=True, help="How many.")
 @showing
 @options.reading
@@ -52,6 +54,7 @@ def head(src: Any, count: int, **reading: Any) -> None:
 
 @click.command()
 @options.sources
+@options.versioned
 @click.option("--records", "-n", "count", type=click.IntRange(0), default=10, show_default=True, help="How many.")
 @click.option("--follow", "-f", is_flag=True, help="Then print each new record of the file or dataset, until stopped.")
 @showing
@@ -60,22 +63,23 @@ def tail(src: Any, count: int, follow: bool, **reading: Any) -> None:
     """Print the last records, numbered from the end. Another program may be writing the file."""
     printer, listing = _open(src, reading)
     entries = listing.entries
-    if follow and (len(entries) > 1 or listing.searches):
+    if follow and not listing.snapshot and (len(entries) > 1 or listing.searches):
         raise click.UsageError("--follow takes one file or a dataset: `tfrfs dataset adopt` makes one of a folder")
     blocks, end = last_records(entries, count)
     printer.print(rows_in(blocks), map(str, itertools.count(-sum(map(len, blocks)))))
     sys.stdout.flush()
-    if follow and not entries[0].is_stream():
-        labels = map("+{}".format, itertools.count(1))
-        for block in follow_file(entries[0], end):
-            printer.print(rows_in([block]), labels)
-            sys.stdout.flush()
+    if follow and (snapshot := listing.snapshot):
+        commits = Dataset(snapshot.log.root).follow(snapshot.header.version, max_record_size=entries[0].max_record_size)
+        print_commits(printer, commits)
+    elif follow and not entries[0].is_stream():
+        _print_arrivals(printer, follow_file(entries[0], end))
     elif end.unfinished:
         click.echo(printable(f"tfrfs: {end.unfinished}; the file may still be being written"), err=True)
 
 
 @click.command()
 @options.sources
+@options.versioned
 @options.where
 @showing
 @options.reading
@@ -93,6 +97,7 @@ def cat(src: Any, where: str | None, **reading: Any) -> None:
 
 @click.command()
 @options.sources
+@options.versioned
 @click.option("--sample", type=click.IntRange(1), metavar="N", help="Scan only the first N records.")
 @options.reading
 @options.as_json
@@ -114,8 +119,7 @@ def schema(src: Any, sample: int | None, as_json: bool, **reading: Any) -> None:
     partitions = [{"name": name, "present": present} for name, present in survey.partitions.items()]
     for name, present in survey.partitions.items():
         table.append([printable(name), "folder", "1", "-", _share(present, survey.records), "0"])
-    widths = [min(WIDEST, max(map(len, column))) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines = aligned(table)
     summary = f"{console.counted(len(features), 'feature')} in {console.counted(survey.records, 'record')}"
     console.report(
         as_json, {"records": survey.records, "features": features, "partitions": partitions}, *lines, summary
@@ -144,6 +148,22 @@ def convert_to_parquet(
         return batch_reader(schema := survey.schema(scalars=scalars), decode_blocks(blocks, schema))
 
     return write_parquet(location, read, "anything" if mode == "w" else "absent")
+
+
+def print_commits(printer: Printer, commits: Iterable[tuple[int, Any]]) -> None:
+    _print_arrivals(printer, (block for _, records in commits for block in records.blocks))
+
+
+def _print_arrivals(printer: Printer, blocks: Iterable[Block]) -> None:
+    labels = map("+{}".format, itertools.count(1))
+    for block in blocks:
+        printer.print(rows_in([block]), labels)
+        sys.stdout.flush()
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    widths = [min(WIDEST, max(map(len, column))) for column in zip(*table, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
 def _open(src: Any, given: dict[str, Any]) -> tuple[Printer, Listing]:

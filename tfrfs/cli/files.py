@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @options.source
+@options.versioned
 @click.argument("path", default="")
 @click.option("--long", "-l", "with_sizes", is_flag=True, help="Show each file's size in bytes.")
 @options.reading
@@ -44,6 +45,7 @@ def ls(src: Any, path: str, with_sizes: bool, as_json: bool, **reading: Any) -> 
 
 @click.command()
 @options.sources
+@options.versioned
 @click.argument("folder")
 @click.option("--overwrite", "-f", is_flag=True, help="Replace files that exist.")
 @options.reading
@@ -75,7 +77,7 @@ def _opened(sources: list[Any], reading: dict[str, Any]) -> Iterator["TFRecordFi
     with contextlib.ExitStack() as stack:
 
         def seekable(source: Any) -> Any:
-            if isinstance(source, str) or source.seekable():
+            if not hasattr(source, "read") or source.seekable():
                 return source
             shutil.copyfileobj(source, copy := stack.enter_context(tempfile.TemporaryFile()))
             copy.seek(0)

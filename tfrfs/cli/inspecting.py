@@ -24,6 +24,7 @@ from tfrfs.storage.resolve import Resolver
 
 @click.command()
 @options.sources
+@options.versioned
 @options.where
 @options.reading
 @options.as_json
@@ -40,6 +41,7 @@ def count(src: Any, where: str | None, as_json: bool, **reading: Any) -> None:
 
 @click.command(context_settings={"ignore_unknown_options": True})  # So that -1 is a number.
 @options.source
+@options.versioned
 @click.argument("wanted", metavar="NUMBERS...", nargs=-1)
 @click.option("--key", metavar="FEATURE", help="Take values of this feature in place of numbers, as in --key id 7.")
 @options.reading
@@ -68,6 +70,7 @@ def get(src: Any, wanted: tuple[str, ...], key: str | None, as_json: bool, **rea
 
 @click.command()
 @options.sources
+@options.versioned
 @options.reading
 @options.as_json
 def info(src: Any, as_json: bool, **reading: Any) -> None:
@@ -138,6 +141,7 @@ def index(
 
 @click.command()
 @options.sources
+@options.versioned
 @options.reading
 @options.as_json
 def verify(src: Any, as_json: bool, **reading: Any) -> None:

@@ -1,5 +1,6 @@
 """Arguments and options that commands share, named as the library names them."""
 
+import functools
 import json
 import re
 import sys
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 
 import click
 
+from tfrfs.dataset.api import Dataset
 from tfrfs.format.chunks import DEFAULT_LEVEL
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
 from tfrfs.storage import descriptors
@@ -92,24 +94,43 @@ def output(text: str) -> Callable[[F], F]:
     return click.option("--output", "-o", "dst", metavar="DST", callback=as_destination, help=text)
 
 
+def filesystem(command: F) -> F:
+    return click.option(
+        "--storage-option",
+        "-O",
+        "storage_options",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_as_storage_options,
+        help="An option for the filesystem, or a JSON object of them. Repeatable.",
+    )(command)
+
+
 def storage(command: F) -> F:
     """Adds `storage_options` and `max_record_size`."""
-    return stack(
-        click.option(
-            "--storage-option",
-            "-O",
-            "storage_options",
-            multiple=True,
-            metavar="KEY=VALUE",
-            callback=_as_storage_options,
-            help="An option for the filesystem, or a JSON object of them. Repeatable.",
-        ),
-        click.option(
-            "--max-record-size",
-            type=SIZE,
-            help=f"Refuse larger records.  [default: {DEFAULT_MAX_RECORD_SIZE >> 20}M, or all that a plain file holds]",
-        ),
-    )(command)
+    text = f"Refuse larger records.  [default: {DEFAULT_MAX_RECORD_SIZE >> 20}M, or all that a plain file holds]"
+    return filesystem(click.option("--max-record-size", type=SIZE, help=text)(command))
+
+
+def version(command: F) -> F:
+    return click.option("--version", type=int, help="This version of the dataset.  [default: the latest]")(command)
+
+
+def versioned(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds --version, and makes `src` that version."""
+
+    @version
+    @functools.wraps(command)
+    def at_version(src: Any, version: int | None, **others: Any) -> Any:
+        if version is None:
+            return command(src=src, **others)
+        url, *more = src if isinstance(src, list) else [src]
+        if more or not isinstance(url, str):
+            raise click.UsageError("--version needs SRC to be one dataset")
+        snapshot = Dataset(url, storage_options=others["storage_options"]).at(version)
+        return command(src=[snapshot] if isinstance(src, list) else snapshot, **others)
+
+    return at_version
 
 
 def index(command: F) -> F:
@@ -126,8 +147,7 @@ def reading(command: F) -> F:
     return index(storage(command))
 
 
-def packing(command: F) -> F:
-    """Adds the keywords of `Writer`, but for `mode`."""
+def compressing(command: F) -> F:
     return stack(
         click.option(
             "--compression",
@@ -139,12 +159,15 @@ def packing(command: F) -> F:
         click.option("--level", type=click.IntRange(0, 9), help=f"Compression level.  [default: {DEFAULT_LEVEL}]"),
         click.option("--chunk-size", type=SIZE, help="Uncompressed bytes packed together.  [default: fit the data]"),
         click.option("--single-member", is_flag=True, help="Write gzip as one member, for TensorFlow before 2.5."),
-        reading,
     )(command)
 
 
-def writing(command: F) -> F:
-    """Adds the keywords of `Writer`, and `max_record_size`."""
+def packing(command: F) -> F:
+    """Adds the keywords of `Writer`, but for `mode`."""
+    return compressing(reading(command))
+
+
+def overwrite(command: F) -> F:
     return click.option(
         "--overwrite",
         "-f",
@@ -152,7 +175,12 @@ def writing(command: F) -> F:
         is_flag=True,
         callback=lambda ctx, param, value: "w" if value else "x",
         help="Replace files that exist.",
-    )(packing(command))
+    )(command)
+
+
+def writing(command: F) -> F:
+    """Adds the keywords of `Writer`, and `max_record_size`."""
+    return overwrite(packing(command))
 
 
 def write_options(writing: dict[str, Any]) -> WriteOptions:

@@ -13,6 +13,8 @@ import click
 import tfrfs
 from tfrfs.cli import console, examples, importing, options
 from tfrfs.cli.console import counted
+from tfrfs.dataset.destinations import find_dataset
+from tfrfs.dataset.staging import SHARD_SIZE
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD
 from tfrfs.format.parser import too_large
 from tfrfs.format.scan import Progress
@@ -21,6 +23,7 @@ from tfrfs.parallel import ordered_map
 from tfrfs.read.conditions import fitting_blocks
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.shard_names import no_data_error
+from tfrfs.read.stream import stream
 from tfrfs.storage.base import FileInfo, Location, redact
 from tfrfs.storage.resolve import Resolver
 from tfrfs.storage.search import search, stat_file
@@ -28,6 +31,7 @@ from tfrfs.uploads import LARGEST_WHOLE_FILE, FileStream, write_file
 from tfrfs.uploads.ingesting import default_key
 from tfrfs.uploads.stored import name_text
 from tfrfs.write.pattern import ShardPattern
+from tfrfs.write.sink import Sink
 
 _FILES_AHEAD = 8
 
@@ -84,6 +88,7 @@ def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int | No
 
 @click.command()
 @options.sources
+@options.versioned
 @options.destination
 @click.option("--scalars", is_flag=True, help="In Parquet, make plain columns of features that always have one value.")
 @importing.table_options
@@ -113,11 +118,12 @@ def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool,
     if scalars:
         raise click.UsageError("--scalars is for Parquet output")
     with console.progress("converting") as progress:
-        if tables.format:
+        if tables.format or find_dataset(dst, writing["storage_options"]):
             listing.refuse_losing_partitions(listing.resolver.locate(dst))
-            del writing["max_record_size"]
+            limit = writing.pop("max_record_size")
+            blocks = tables.blocks() if tables.format else stream(Listing(src, listing.resolver, True, limit))
             with open_writer(dst, **writing) as writer:
-                for block in fitting_blocks(tables.blocks(), where):
+                for block in fitting_blocks(blocks, where):
                     writer.write_block(block)
                     if progress:
                         progress(len(block.data))
@@ -193,9 +199,11 @@ def is_sharded(dst: Any, max_records: int | None, max_bytes: int | None) -> bool
     return has_limit or (isinstance(dst, str) and "{shard" in dst)
 
 
-def open_writer(
-    dst: Any, max_records: int | None, max_bytes: int | None, **writing: Any
-) -> tfrfs.Writer | tfrfs.ShardedWriter:
+def open_writer(dst: Any, max_records: int | None, max_bytes: int | None, **writing: Any) -> Sink:
+    if dataset := find_dataset(dst, writing["storage_options"]):
+        del writing["storage_options"]
+        mode, max_bytes = writing.pop("mode").replace("x", "a"), SHARD_SIZE if max_bytes is None else max_bytes
+        return dataset.writer(mode, max_records=max_records, max_bytes=max_bytes, **writing)
     if not is_sharded(dst, max_records, max_bytes):
         return tfrfs.Writer(dst, **writing)
     return tfrfs.ShardedWriter(dst, max_records=max_records, max_bytes=max_bytes, **writing)
