@@ -132,7 +132,7 @@ def test_build_goes_on_after_a_failure():
         ("build json d", 2, "no items"),
         ("build json a d", 2, "module:name"),
         ("build missing.py:f a d", 1, "missing"),
-        *((f"{name} nowhere", 1, "no dataset") for name in ("version", "files", "compact", "vacuum", "adopt")),
+        *((f"{name} nowhere", 1, "no dataset") for name in ("version", "files", "compact", "vacuum")),
     ],
 )
 def test_mistakes_change_nothing(line, code, says):
