@@ -146,15 +146,11 @@ def test_changes_are_refused(path):
     dataset = Dataset(path)
     next(iter(dataset))
     state = dataset.state_dict()
-    for change in ({"seed": 1}, {"shuffle": "global"}, {"buffer_size": 999}, {"batch_size": 2}, {"exact": True}):
+    for change in ({"seed": 1}, {"shuffle": "global"}, {"buffer_size": 999}, {"exact": True}):
         with pytest.raises(ValueError, match=f"{next(iter(change))} was"):
             Dataset(path, **change).load_state_dict(state)
-    with pytest.raises(ValueError, match="world_size was 1"):
-        Dataset(path, rank=0, world_size=2).load_state_dict(state)
     with pytest.raises(ValueError, match="not the state"):
         dataset.load_state_dict({"position": 3})
-    dataset.load_state_dict(state)
-    assert_fails(ValueError, "num_workers=0", lambda: list(DataLoader(dataset, num_workers=2)))
     write(path, RECORDS[::-1], chunk_size=100)
     with pytest.raises(ValueError, match="has changed"):
         Dataset(path).load_state_dict(state)

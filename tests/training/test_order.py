@@ -24,7 +24,7 @@ SHUFFLES = [False, "global", "chunks"]
 class Described(tfrfs.Reader):
     """Shards that exist only as numbers."""
 
-    extents = ()
+    extents, fingerprint = (), "described"
 
     def __init__(self, counts, frame_size=100, chunk_size=0, forward_only=False):
         self.extents = [Extent(count, frame_size, chunk_size, forward_only, False, 1) for count in counts if count]

@@ -31,10 +31,13 @@ class Permutation:
 
     def between(self, start: int, stop: int) -> Offsets:
         """Items `start` to `stop` of the permutation."""
+        return self.at(np.arange(start, min(stop, self._size)))
+
+    def at(self, places: Offsets) -> Offsets:
         if self._size < self._side**2 // 2:  # Most would land outside, again and again. Dropping those is as even.
             every = self._scramble(np.arange(self._side**2))
-            return every[every < self._size][start:stop]
-        values = self._scramble(np.arange(start, min(stop, self._size)))
+            return every[every < self._size][places]
+        values = self._scramble(places)
         outside = np.flatnonzero(values >= self._size)
         while len(outside):
             values[outside] = self._scramble(values[outside])
