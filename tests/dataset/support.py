@@ -1,6 +1,8 @@
 import contextlib
 import gzip
+import itertools
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import tfrfs
@@ -83,3 +85,25 @@ def life_cycle(place, single_writer=False, **packing):
     assert list(tfrfs.read(urls, **kw)) == list(tfrfs.Reader(place / "out", **kw)) == kept + c
     assert tfrfs.verify(url, **kw) == tfrfs.verify(place / "out", **kw) == []
     assert all(shard.indexed for shard in tfrfs.info(place / "out", **kw))
+
+
+def race(place, writers=4, commits=4):
+    """Threads upload, each twice, while one compacts and vacuums and another follows."""
+    dataset = tfrfs.Dataset(place / "raced", **place.kw)
+    uploads = {f"{writer}-{number}": batch(f"{writer}-{number}") for writer in range(writers) for number in range(commits)}
+
+    def follow():
+        commits = itertools.islice(dataset.follow(timeout=60), len(uploads))
+        return [record for _, records in commits for record in records]
+
+    with ThreadPoolExecutor(writers + 1) as pool:
+        followed = pool.submit(follow)
+        done = [pool.submit(add, dataset, uploads[name], id=name) for name in uploads for _ in range(2)]
+        for upload in done[::8]:
+            upload.result()
+            dataset.compact()
+            dataset.vacuum(NOW)
+    assert sum(upload.result().is_duplicate for upload in done) == len(uploads)
+    order = [each.id for each in dataset.history() if each.operation == "append"]
+    assert sorted(order) == sorted(uploads)
+    assert list(tfrfs.read(dataset)) == followed.result() == [record for name in order for record in uploads[name]]
