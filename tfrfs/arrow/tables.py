@@ -30,6 +30,7 @@ def read(
     schema: pa.Schema | None = None,
     allow_missing: Sequence[str] = (),
     on_corrupt: OnCorrupt = None,
+    version: int | None = None,
     max_record_size: int | None = None,
     index: IndexOption = True,
     storage_options: StorageOptions = None,
@@ -45,7 +46,7 @@ def read(
     """
     if batch_size is not None and operator.index(batch_size) < 1:
         raise ValueError(f"batch_size must be positive, not {batch_size}")
-    blocks = _blocks_in(src, on_corrupt, max_record_size, index, storage_options, filesystem)
+    blocks = _blocks_in(src, on_corrupt, version, max_record_size, index, storage_options, filesystem)
     schema, batches = _decode(blocks, columns, schema, allow_missing, whole=False)
     return pa.RecordBatchReader.from_batches(schema, rebatch(batches, batch_size) if batch_size else batches)
 
@@ -57,13 +58,14 @@ def read_table(
     schema: pa.Schema | None = None,
     allow_missing: Sequence[str] = (),
     on_corrupt: OnCorrupt = None,
+    version: int | None = None,
     max_record_size: int | None = None,
     index: IndexOption = True,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> pa.Table:
     """Load all of `src`, as `read` would, but with a column for every feature, however late it first appears."""
-    blocks = _blocks_in(src, on_corrupt, max_record_size, index, storage_options, filesystem)
+    blocks = _blocks_in(src, on_corrupt, version, max_record_size, index, storage_options, filesystem)
     schema, batches = _decode(blocks, columns, schema, allow_missing, whole=True)
     return pa.Table.from_batches(batches, schema)
 
@@ -75,6 +77,7 @@ def infer_schema(
     scalars: bool = False,
     sample: int | None = None,
     on_corrupt: OnCorrupt = None,
+    version: int | None = None,
     max_record_size: int | None = None,
     index: IndexOption = True,
     storage_options: StorageOptions = None,
@@ -87,7 +90,9 @@ def infer_schema(
     if sample is not None and operator.index(sample) < 1:
         raise ValueError(f"sample must be positive, not {sample}")
     columns = _checked(columns)
-    blocks = first_records(_blocks_in(src, on_corrupt, max_record_size, index, storage_options, filesystem), sample)
+    blocks = first_records(
+        _blocks_in(src, on_corrupt, version, max_record_size, index, storage_options, filesystem), sample
+    )
     return survey_blocks(blocks, columns).schema(columns, scalars=scalars)
 
 
@@ -191,6 +196,7 @@ def _checked(columns: Sequence[str] | None, keyword: str = "columns") -> list[st
 def _blocks_in(
     src: Sources | Reader,
     on_corrupt: OnCorrupt,
+    version: int | None,
     max_record_size: int | None,
     index: IndexOption,
     storage_options: StorageOptions,
@@ -199,6 +205,7 @@ def _blocks_in(
     if not isinstance(src, Reader):
         return read_blocks(
             src,
+            version=version,
             on_corrupt=on_corrupt,
             max_record_size=max_record_size,
             index=index,
@@ -206,7 +213,7 @@ def _blocks_in(
             filesystem=filesystem,
         )
     if index is not True or any(
-        option is not None for option in (on_corrupt, max_record_size, storage_options, filesystem)
+        option is not None for option in (on_corrupt, version, max_record_size, storage_options, filesystem)
     ):
         raise TypeError("a Reader already has its options: give them to tfrfs.Reader, or pass its files instead")
     return src.blocks()

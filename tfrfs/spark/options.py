@@ -82,6 +82,7 @@ _COMMON: _Table = {
 }
 _READING: _Table = {
     "paths": ("paths", _names),
+    "version": ("version", _count),
     "basePath": ("base_path", str),
     "maxPartitionBytes": ("max_partition_bytes", parse_size),
     "minPartitions": ("min_partitions", _count),
@@ -110,6 +111,7 @@ class Options:
 
     paths: list[str] = field(default_factory=list, repr=False)
     base_path: str | None = field(default=None, repr=False)
+    version: int | None = None
     max_partition_bytes: int | None = None
     min_partitions: int | None = None
     max_record_size: int | None = None

@@ -82,6 +82,8 @@ class SplitReader:
 def _entries(options: Options, session: Session) -> list[Entry]:
     """The shards, each named by its path below the folder from which partitions count."""
     paths = [options.path, *options.paths] if options.path else options.paths
+    if options.version is not None and len(paths) > 1:
+        raise ValueError("option version needs a single dataset")
     entries = [entry for path in paths for entry in _list(path, options, session)]
     if sum(entry.name is None for entry in entries) > 1:  # Files that were listed one by one may be a set.
         entries = Listing(entries, Resolver(), True, options.max_record_size).entries
@@ -97,7 +99,8 @@ def _entries(options: Options, session: Session) -> list[Entry]:
 def _list(path: str, options: Options, session: Session) -> list[Entry]:
     """As `tfrfs.read` would, but with Hadoop's {a,b} too."""
     try:
-        return Listing(session.locate(path, options.storage_options), Resolver(), True, options.max_record_size).entries
+        location = session.locate(path, options.storage_options)
+        return Listing(location, Resolver(), True, options.max_record_size, version=options.version).entries
     except FileNotFoundError:
         if not (match := _ALTERNATIVES.search(path)):
             raise
