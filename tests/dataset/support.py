@@ -90,7 +90,9 @@ def life_cycle(place, single_writer=False, **packing):
 def race(place, writers=4, commits=4):
     """Threads upload, each twice, while one compacts and vacuums and another follows."""
     dataset = tfrfs.Dataset(place / "raced", **place.kw)
-    uploads = {f"{writer}-{number}": batch(f"{writer}-{number}") for writer in range(writers) for number in range(commits)}
+    uploads = {
+        f"{writer}-{number}": batch(f"{writer}-{number}") for writer in range(writers) for number in range(commits)
+    }
 
     def follow():
         commits = itertools.islice(dataset.follow(timeout=60), len(uploads))

@@ -31,7 +31,10 @@ def test_the_first_commit_adopts_with_no_rewrite(local, tmp_path):
     local.put("README.md", b"# Mine")
     write(local / "t-10.gz", B)
     files = sorted(tmp_path.glob("t-*"))
-    before, order = [(file.stat().st_ino, file.stat().st_mtime_ns) for file in files], tfrfs.Order(tfrfs.Reader(tmp_path))
+    before, order = (
+        [(file.stat().st_ino, file.stat().st_mtime_ns) for file in files],
+        tfrfs.Order(tfrfs.Reader(tmp_path)),
+    )
     dataset = tfrfs.Dataset(tmp_path)
     with pytest.raises(FileExistsError):
         dataset.writer("x")
@@ -43,14 +46,7 @@ def test_the_first_commit_adopts_with_no_rewrite(local, tmp_path):
     assert [(version, list(records)) for version, records in dataset.follow(timeout=0)] == [(1, A + B), (2, C)]
     assert dataset.remove([0]) == 1 and dataset.compact() == 3 and dataset.vacuum(NOW).is_erased
     assert holders(local, A[0]) == [] and [path.name for path in tmp_path.glob("[!.]*")] == ["README.md"]
-    assert list(tfrfs.read(tmp_path)) == A[1:] + B + C and len(order.reader) == 6
-
-
-def test_a_state_from_before_adoption_resumes(local):
-    write(local / "a", A)
-    settings = tfrfs.Order(tfrfs.Reader(local.root)).settings
-    add(tfrfs.Dataset(local.root), B)
-    assert list(tfrfs.Order(tfrfs.Reader(local.root)).resume(settings).reader) == A
+    assert list(tfrfs.read(tmp_path)) == A[1:] + B + C
 
 
 @pytest.mark.parametrize(

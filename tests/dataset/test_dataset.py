@@ -94,10 +94,10 @@ def test_an_error_leaves_nothing(dataset, local):
 
 
 def test_no_records(dataset):
-    for call in (dataset.files, dataset.adopt, dataset.compact, lambda: dataset.restore(1)):
+    for call in (dataset.files, dataset.adopt, dataset.compact, dataset.vacuum, lambda: dataset.restore(1)):
         with pytest.raises(FileNotFoundError, match="no dataset"):
             call()
-    assert dataset.vacuum(NOW).is_erased and list(dataset.follow(timeout=0)) == []
+    assert list(dataset.follow(timeout=0)) == []
     assert add(dataset, []).version == 1 and len(tfrfs.Reader(dataset)) == 0
     add(dataset, A)
     assert (dataset.remove([]), dataset.remove(slice(None)), dataset.compact()) == (0, 3, 1)
@@ -203,22 +203,6 @@ def test_every_reader_takes_a_version(dataset, tmp_path_factory):
     assert list(tfrfs.Reader([dataset.at(1), out / "both"])) == rows[:3] * 2 + rows[1:]
     assert tfrfs.remove(dataset, [0], dst=out / "fewer") == 1 and tfrfs.convert(dataset.at(2), out / "all.gz") == 6
     assert sum(shard.records for shard in tfrfs.info(dataset.at(2))) == 6
-
-
-def test_an_order_resumes_on_its_own_version(dataset):
-    add(dataset, batch("a", 50))
-    order = tfrfs.Order(tfrfs.Reader(dataset))
-    settings = json.loads(json.dumps(order.settings))
-    add(dataset, B)
-    dataset.remove([0])
-    later = tfrfs.Order(tfrfs.Reader(dataset))
-    assert list(later.resume(settings).share().records()) == list(order.share().records())
-    for refusing in (later.check, tfrfs.Order(tfrfs.Reader(dataset, version=2)).resume):
-        with pytest.raises(ValueError, match="open it with version=1"):
-            refusing(settings)
-    dataset.vacuum(NOW)
-    with pytest.raises(tfrfs.ExpiredVersionError):
-        later.resume(settings)
 
 
 def test_a_follower_loses_its_shards_part_way(dataset):

@@ -53,8 +53,8 @@ def test_a_vacuum_that_stops_part_way_is_finished_by_the_next(local, monkeypatch
     running.close()
 
 
-def test_new_records_from_another_machine_get_an_hour(memory, monkeypatch):
-    dataset = tfrfs.Dataset(memory.root)
+def test_new_records_from_another_machine_get_an_hour(local, monkeypatch):
+    dataset = tfrfs.Dataset(local.root)
     add(dataset, A)
     staging = dataset.staging()
     with staging.writer() as writer:
@@ -62,9 +62,9 @@ def test_new_records_from_another_machine_get_an_hour(memory, monkeypatch):
     dataset.remove([0])
     monkeypatch.setattr(vacuum, "is_running", lambda owner: None)
     report = dataset.vacuum(NOW)
-    assert report.pending == [memory / name for name in holders(memory, A[0])] and not report.is_erased
+    assert report.pending == [local / name for name in holders(local, A[0])] and not report.is_erased
     monkeypatch.setattr(vacuum, "time", types.SimpleNamespace(time=lambda: time.time() + 3601))
-    assert dataset.vacuum(NOW).is_erased and not holders(memory, A[0])
+    assert dataset.vacuum(NOW).is_erased and not holders(local, A[0])
 
 
 def test_versions_that_lose_nothing_stay_readable(memory):

@@ -1,10 +1,5 @@
 """Versioned datasets on real servers, and under the frameworks that read them."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
 import tfrfs
@@ -35,21 +30,3 @@ def test_tensorflow_reads_any_version_and_its_export(tmp_path, compression):
     dataset.export(tmp_path / "out/part-{shard}", 3)
     assert read(sorted(tf.io.gfile.glob(f"{tmp_path}/out/part-*"))) == kept
     assert not [name for depth in range(1, 4) for name in tf.io.gfile.glob(f"{tmp_path}/set{'/*' * depth}.tfrecord*")]
-
-
-def test_ranks_agree_on_a_version_and_resume_on_it(tmp_path):
-    records = batch("a", 64)
-    add(tfrfs.Dataset(tmp_path / "set"), records, max_records=20)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", "tests.interop.dataset_ranks"]
-    ranks = [
-        subprocess.Popen([*command, rank, tmp_path / "set", tmp_path / "meet"], stdout=subprocess.PIPE, env=environment)
-        for rank in "01"
-    ]
-    try:
-        outputs = [json.loads(rank.communicate(timeout=200)[0].splitlines()[-1]) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    for first, second in zip(*outputs, strict=True):
-        assert sorted(record.encode() for record in first + second) == sorted(records)

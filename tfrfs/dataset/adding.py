@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import errno
+import functools
 import posixpath
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tfrfs.dataset.committing import Committer, Outcome, Proposal, digest
@@ -13,15 +14,17 @@ from tfrfs.dataset.staging import ShardName, StagedShards, Staging
 from tfrfs.errors import BadIndexError, ConflictError, MissingShardError, TFRecordError
 from tfrfs.features import Features
 from tfrfs.features.nesting import as_features
+from tfrfs.format.frames import LARGEST_RECORD
 from tfrfs.operations.indexing import build_index
 from tfrfs.parallel import for_each, ordered_map
 from tfrfs.read.commit_records import record_at
 from tfrfs.read.dataset_folders import MARKER, marked_root, refuse_datasets
 from tfrfs.read.dataset_log import Log, Snapshot
-from tfrfs.read.listing import Entry, Listing
+from tfrfs.read.listing import Entry, Listing, entries_of
 from tfrfs.read.log_entries import Body, Header, LoggedShard, Operation
 from tfrfs.read.shard import Shard
 from tfrfs.read.stored_features import METADATA_KEY, features_at, features_of
+from tfrfs.read.stream import ShardStream
 from tfrfs.read.tfds import tfds_folders
 from tfrfs.storage.base import Location, after_publishing
 from tfrfs.storage.resolve import Resolver
@@ -99,8 +102,12 @@ def commit_shards(
     shards: Sequence[LoggedShard],
     id: str | None,
     metadata: Mapping[str, Any],
+    check: Callable[[], object] = lambda: None,
 ) -> Outcome:
-    """Append or replace. The shards are deleted if they are refused or not needed, and never if that is in doubt."""
+    """Append or replace. The shards are deleted if they are refused or not needed, and never if that is in doubt.
+
+    `check` is called once they turn out not to be committed already.
+    """
     log, mode = committer.log, staging.mode
     if not shards and (mode != "a" or not staging.since):  # Every version has a shard, as every set of files does.
         empty = StagedShards(staging)
@@ -110,33 +117,37 @@ def commit_shards(
     if staging.key and staging.key.excused == "none":
         metadata = {KEY: staging.key.feature, **metadata}
     metadata = {**_as_metadata(staging.features), **metadata}
-    paths, cleared = {shard.path for shard in shards}, since
+    paths, cleared, check = {shard.path for shard in shards}, since, functools.cache(check)
+    copies: dict[str | None, Sequence[LoggedShard]] = {staging.packing.codec: shards}
+
+    def staged() -> set[LoggedShard]:
+        return set().union(*copies.values())
 
     def propose(latest: Header) -> Proposal:
         nonlocal cleared
-        refuse_swept(log, latest, paths, cleared)
+        refuse_swept(log, latest, {shard.path for shard in staged()}, cleared)
+        check()
         cleared = latest.version
         if not latest.version:
             _mark(log.root, [])
         elif mode == "x":
             raise log.root.refusal("absent")
-        elif mode == "a" and shards and latest.codec != staging.packing.codec:
-            reason = f"another commit has made it {latest.codec or 'plain'} meanwhile, so nothing was added"
-            raise ConflictError(log.root.url, reason)
         elif mode == "a" and staging.features and _features_at(log, latest) not in (None, staging.features):
             raise ConflictError(log.root.url, "another commit has given it other features, so nothing was added")
-        codec = staging.packing.codec if shards else latest.codec
-        return Proposal(Body(shards, metadata=committer.updated_metadata(latest, metadata)), codec)
+        codec = latest.codec if latest.version and mode == "a" else staging.packing.codec
+        if codec not in copies:  # Another commit has changed the codec, and an addition never conflicts.
+            copies[codec] = _repacked(staging, shards, codec)
+        return Proposal(Body(copies[codec], metadata=committer.updated_metadata(latest, metadata)), codec)
 
     operation = Operation.REPLACE if mode == "w" else Operation.APPEND
     token = digest(sorted(paths)) if paths else ""
     outcome = committer.commit(
-        operation, propose, since, token=token, id=id, on_refusal=lambda: staging.discard(shards)
+        operation, propose, since, token=token, id=id, on_refusal=lambda: staging.discard(staged())
     )
-    if outcome.is_duplicate:
+    if outcome.is_duplicate or len(copies) > 1:
         with after_publishing(log.root, "but a second copy is left for `vacuum`"):
-            staging.discard(set(shards) - set(log.body(outcome.header.version).added))
-    elif staging.key:
+            staging.discard(staged() - set(log.body(outcome.header.version).added))
+    if staging.key and not outcome.is_duplicate:
         catalog_version(log, outcome.header.version)
     return outcome
 
@@ -176,6 +187,18 @@ def _features_at(log: Log, latest: Header) -> Features | None:
 
 def _as_metadata(features: Features | None) -> dict[str, Any]:
     return {} if features is None else {METADATA_KEY: features.to_json()}
+
+
+def _repacked(staging: Staging, shards: Sequence[LoggedShard], codec: str | None) -> list[LoggedShard]:
+    packing = staging.packing.like(codec, staging.packing.layout, staging.root.url, "infer")
+    with StagedShards(staging).aborting() as staged:
+        for entry in entries_of(staging.root, shards):
+            assert entry.logged
+            output = staged.start(packing, entry.logged.partition)
+            for block in ShardStream(entry._replace(max_record_size=LARGEST_RECORD)).blocks():
+                output.add(block)
+            staged.publish()
+    return staged.take()
 
 
 def _plain_listing(root: Location, max_record_size: int | None) -> Listing | None:

@@ -1,5 +1,6 @@
 """The calls that a user makes on a dataset."""
 
+import functools
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -167,8 +168,8 @@ class Dataset:
         committer, staged = self._committer(), [LoggedShard(*fields) for fields in shards]
         check_id(id)
         metadata = checked_metadata(metadata)
-        adding.require_staged(committer.log, staging, staged)
-        return adding.commit_shards(committer, staging, staged, id, metadata)
+        check = functools.partial(adding.require_staged, committer.log, staging, staged)
+        return adding.commit_shards(committer, staging, staged, id, metadata, check)
 
     def remove(
         self,
@@ -205,6 +206,7 @@ class Dataset:
             raise TypeError(f"older_than must be a datetime.timedelta, not {type(older_than).__name__}")
         if older_than < timedelta(0):
             raise ValueError(f"older_than cannot be negative, as {older_than} is")
+        self.at()
         return Vacuum(self._committer(), older_than).run()
 
     def export(

@@ -8,7 +8,7 @@ from tfrfs.read.dataset_log import Snapshot
 from tfrfs.read.listing import Listing
 from tfrfs.read.shard import ShardSequence
 from tfrfs.read.stored_features import features_at
-from tfrfs.storage.base import Traits, cleaning_up
+from tfrfs.storage.base import Traits, after_publishing, cleaning_up
 from tfrfs.storage.resolve import Name
 from tfrfs.write.commit import Change, Commit
 from tfrfs.write.descriptions import Content
@@ -49,4 +49,8 @@ def export(snapshot: Snapshot, pattern: Name, options: WriteOptions, progress: P
         with cleaning_up(error):
             commit.abort()
         raise
+    with after_publishing(names.root):  # Renaming a link onto another link of the same file leaves both.
+        for change in commit.changes:
+            if change.before and change.staged:
+                change.staged.store.remove(change.staged)
     return urls

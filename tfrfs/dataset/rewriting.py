@@ -17,7 +17,6 @@ from tfrfs.read.dataset_log import Snapshot
 from tfrfs.read.listing import Listing
 from tfrfs.read.log_entries import Body, Header, LoggedShard, Operation, pack_positions
 from tfrfs.read.shard import open_source
-from tfrfs.storage.base import cleaning_up
 from tfrfs.storage.resolve import Resolver
 from tfrfs.write.options import WriteOptions
 from tfrfs.write.sharded_writer import ShardLimits
@@ -92,19 +91,13 @@ class Rewrite:
             catalog_version(log, outcome.header.version)
 
     def _stage(self, staging: Staging, runs: list[list[Cut]]) -> list[LoggedShard]:
-        staged = StagedShards(staging)
-        try:
-            with self._reading():
-                for run in runs:
-                    model = next((cut for cut in run if cut.stop), run[0]).shard
-                    packing = staging.packing.like(self._base.header.codec, model.summary.layout, model.url, "infer")
-                    output = staged.start(packing, _logged(run[0]).partition, like=model.entry.location)
-                    self._editor.fill(output, run)
-                    staged.publish()
-        except BaseException as error:
-            with cleaning_up(error):
-                staged.abort()
-            raise
+        with StagedShards(staging).aborting() as staged, self._reading():
+            for run in runs:
+                model = next((cut for cut in run if cut.stop), run[0]).shard
+                packing = staging.packing.like(self._base.header.codec, model.summary.layout, model.url, "infer")
+                output = staged.start(packing, _logged(run[0]).partition, like=model.entry.location)
+                self._editor.fill(output, run)
+                staged.publish()
         return staged.take()
 
     def _first_records(self, shards: Sequence[LoggedShard], runs: list[list[str]]) -> dict[str, int]:

@@ -4,7 +4,7 @@ import contextlib
 import re
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -17,7 +17,7 @@ from tfrfs.index.sidecar import Sidecar, index_beside
 from tfrfs.parallel import for_each
 from tfrfs.read.log_entries import LoggedShard
 from tfrfs.storage import write_ids
-from tfrfs.storage.base import DATASET_FOLDER, Location, Traits
+from tfrfs.storage.base import DATASET_FOLDER, Location, Traits, cleaning_up
 from tfrfs.write.output import Output
 from tfrfs.write.publishing import ShardWrite
 from tfrfs.write.sharded_writer import ShardLimits
@@ -67,7 +67,8 @@ class Staging:
 
     def discard(self, shards: Iterable[LoggedShard]) -> None:
         """Delete shards that no commit has been tried with."""
-        for_each(delete_shard, (self.root.below(shard.path) for shard in shards), self.root.store.concurrency)
+        own = (self.root.below(name.path) for shard in shards if (name := ShardName.of(shard.path)))
+        for_each(delete_shard, own, self.root.store.concurrency)
 
 
 class StagedShards:
@@ -109,6 +110,16 @@ class StagedShards:
         self.publish()
         shards, self.shards = self.shards, []
         return shards
+
+    @contextlib.contextmanager
+    def aborting(self) -> Iterator[Self]:
+        """Leave nothing behind if the block fails."""
+        try:
+            yield self
+        except BaseException as error:
+            with cleaning_up(error):
+                self.abort()
+            raise
 
     def abort(self) -> None:
         with contextlib.ExitStack() as stack:

@@ -24,7 +24,10 @@ def marked_root(folder: Location) -> Location | None:
 
 
 def root_within(found: Search) -> Location | None:
-    """A dataset whose log a search has run into."""
+    """A dataset whose own files a search has run into."""
+    root, inside, _ = f"{found.root.path}/".partition(f"/{DATASET_FOLDER}/")
+    if inside:
+        return found.root.at(root)
     for name in found.files:
         way, inside, _ = f"/{name}".partition(f"/{DATASET_FOLDER}/log/")
         if inside and version_named(name):
@@ -46,7 +49,8 @@ def refuse_datasets(files: Iterable[Location]) -> None:
         if inside:
             raise _edit_error(file, file.at(root))
         places.setdefault(file.beside(), file)
-        if file.store.has_buckets and len(named) == 1:  # An object of the dataset's own name would hide it.
+        if len(named) == 1 and (file.store.has_buckets or file.store.has_locks):
+            # An object of the dataset's own name would hide it.
             places[file] = file
     threads = max((place.store.concurrency for place in places), default=1)
     for file, found in zip(places.values(), ordered_map(marked_root, places, threads), strict=True):

@@ -5,7 +5,7 @@ import errno
 import operator
 import re
 from bisect import bisect_left
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any, Protocol, Self, runtime_checkable
 
 from tfrfs.errors import ConflictError, ExpiredVersionError, TFRecordError
@@ -106,6 +106,20 @@ class Log:
         if version < latest.oldest and not set(self.shards(version)) <= set(self.shards(latest.oldest)):
             reason = f"a vacuum has deleted shards of version {version}: versions from {latest.oldest} on are whole"
             raise ExpiredVersionError(self.root.url, reason)
+
+    def problems(self) -> Iterator[TFRecordError]:
+        """Read every entry. On disk, a long gap can pass for the log's end until the whole of it is listed."""
+
+        def check(version: int) -> TFRecordError | None:
+            try:
+                self.body(version)
+            except TFRecordError as error:
+                return error
+            return None
+
+        listed = map(version_named, self.root.store.files_under(self.entry_at(1).beside().path))
+        versions = range(1, max([self.latest().version, *listed]) + 1)
+        return filter(None, ordered_map(check, versions, self.threads))
 
     def missing(self, version: int) -> TFRecordError:
         url = self.entry_at(version).url
