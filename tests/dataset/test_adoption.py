@@ -31,10 +31,7 @@ def test_the_first_commit_adopts_with_no_rewrite(local, tmp_path):
     local.put("README.md", b"# Mine")
     write(local / "t-10.gz", B)
     files = sorted(tmp_path.glob("t-*"))
-    before, order = (
-        [(file.stat().st_ino, file.stat().st_mtime_ns) for file in files],
-        tfrfs.Order(tfrfs.Reader(tmp_path)),
-    )
+    before = [(file.stat().st_ino, file.stat().st_mtime_ns) for file in files]
     dataset = tfrfs.Dataset(tmp_path)
     with pytest.raises(FileExistsError):
         dataset.writer("x")

@@ -175,7 +175,7 @@ class Vacuum:
         return [
             f"{root.at(path).url}{query}"
             for path, query in found
-            if path in paths or ShardName.of(path) or (path.endswith(".tmp") and f"/{SIDE_FOLDER}/" in path)
+            if path in paths or ShardName.of(path) or (path.endswith((".tmp", ".keys")) and f"/{SIDE_FOLDER}/" in path)
         ]
 
 
