@@ -39,15 +39,15 @@ class Machine:
         clock = types.SimpleNamespace(time=lambda: self.now, monotonic=time.monotonic)
         for module in (committing, staging, vacuum):
             monkeypatch.setattr(module, "time", clock)
-        put_new = committing.put_new
+        next_header = committing.Committer._after
 
-        def put_after_a_stall(location, content):
-            if "/log/" in location.path and (stall := self.stall):
-                self.stall = None
+        def after_a_stall(*args):
+            stall, self.stall = self.stall, None
+            if stall:
                 stall()
-            put_new(location, content)
+            return next_header(*args)
 
-        monkeypatch.setattr(committing, "put_new", put_after_a_stall)
+        monkeypatch.setattr(committing.Committer, "_after", after_a_stall)
         self.committed(add(self.dataset, [], compression=self.random.choice([None, "gzip", "zlib"])).version, [])
 
     def run(self, steps):
