@@ -40,15 +40,13 @@ def adopt(committer: Committer, max_record_size: int | None = None, refuse: bool
     listing = None if latest.version else _plain_listing(log.root, max_record_size)
     if refuse and (latest.version or listing):
         raise log.root.refusal("absent")
-    committer.require_preconditions(latest)
-    if latest.version:
-        return latest
     if not listing or listing.snapshot:
-        return log.latest()
+        return latest if latest.version else log.latest()
     for folder in filter(None, tfds_folders([entry.location for entry in listing.entries])):
         advice = "read its rows, and write them to a dataset elsewhere"
         raise ValueError(f"{folder.root.url} is a TFDS folder, whose counts a dataset would not keep: {advice}")
     features = features_of(listing)
+    committer.require_preconditions(latest)
     shards = list(ordered_map(_indexed, listing.entries, listing.scan_threads()))
     codecs = {shard.summary.codec: shard.path for shard in shards if shard.size} or {None: ""}
     if len(codecs) > 1 or not codecs.keys() <= {None, "gzip", "zlib"}:
@@ -82,6 +80,7 @@ def begin(
     if mode not in ("a", "w", "x"):
         raise ValueError(f"mode must be 'a', 'w' or 'x', not {mode!r}")
     root, latest = committer.log.root, adopt(committer, max_record_size, refuse=mode == "x")
+    committer.require_preconditions(latest)
     packing = options.packing(root.name)
     if latest.version and str(options.compression).lower() == "infer":
         packing = dataclasses.replace(options, compression=latest.codec).packing("")

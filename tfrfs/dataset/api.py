@@ -106,7 +106,8 @@ class Dataset:
 
     def adopt(self, *, max_record_size: int | None = None) -> int:
         """Make a folder of shards a dataset, if it is none yet, and return the latest version. No shard is changed."""
-        return adding.adopt(self._committer(), max_record_size).version or self.at().header.version
+        adding.adopt(self._committer(), max_record_size)
+        return self.at().header.version
 
     def writer(
         self,
