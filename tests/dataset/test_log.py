@@ -96,7 +96,7 @@ def test_requests_do_not_grow_with_the_log(request, memory, server):
 @pytest.mark.parametrize("version", [1, 2, 9, 16])
 def test_a_gap_in_the_log_is_never_taken_for_its_end(golden, version):
     entry(golden, version).unlink()
-    with pytest.raises((tfrfs.TFRecordError, ValueError), match="lacks version|reaches into"):
+    with pytest.raises((tfrfs.TFRecordError, ValueError), match=r"lacks version|reaches into"):
         assert tfrfs.Reader(golden).version == 17
         raise tfrfs.verify(golden)[0]
 

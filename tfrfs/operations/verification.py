@@ -12,6 +12,7 @@ from tfrfs.errors import (
     BadIndexError,
     CorruptError,
     IncompatibleError,
+    MissingShardError,
     NotTFRecordError,
     TFRecordError,
     UnfinishedError,
@@ -28,7 +29,7 @@ from tfrfs.operations.repair import leftovers
 from tfrfs.parallel import ordered_map
 from tfrfs.read.key_finder import has_keys
 from tfrfs.read.listing import Entry, Listing, Sources
-from tfrfs.read.shard import Shard, blocks_of
+from tfrfs.read.shard import Shard, blocks_of, open_source
 from tfrfs.read.stream import ShardStream
 from tfrfs.read.tfds import tfds_folders
 from tfrfs.storage.resolve import Resolver, StorageOptions
@@ -69,6 +70,7 @@ def problems_of(listing: Listing, progress: Progress) -> list[TFRecordError]:
         for entry, folder in zip(listing.entries, folders, strict=True)
     ]
     found = ordered_map(lambda entry: _verify_shard(entry, progress), entries, listing.scan_threads())
+    problems += itertools.islice(listing.snapshot.log.problems(), _MOST_PROBLEMS) if listing.snapshot else ()
     return [*problems, *itertools.chain.from_iterable(found), *left]
 
 
@@ -82,7 +84,10 @@ def _verify_shard(entry: Entry, progress: Progress) -> list[TFRecordError]:
 
     anatomy, raw_size, largest = Anatomy(), 0, 0
     entry = entry._replace(info=entry.info or entry.location.store.stat(entry.location))
-    stream = ShardStream(entry)
+    try:
+        stream = ShardStream(entry)
+    except MissingShardError as error:
+        return [error]
     guide = stream.guide
     agrees = guide is not None
     keys = KeyTableBuilder(KeyRule(guide.summary.key, "all")) if guide and guide.summary.key else None
@@ -141,7 +146,6 @@ def _chunks_agree(index: Index, anatomy: Anatomy) -> bool:
 
 
 def _tensorflow_troubles(entry: Entry, anatomy: Anatomy, raw_size: int, largest: int) -> Iterator[str]:
-    location = entry.location
     if entry.info and entry.info.uncommitted:
         yield "an append is unfinished, and TensorFlow would read its tail: run `tfrfs repair` if its writer has died"
     if anatomy.codec == "tensorflow-snappy" and largest > _SNAPPY_BUFFER:
@@ -154,7 +158,7 @@ def _tensorflow_troubles(entry: Entry, anatomy: Anatomy, raw_size: int, largest:
     if entry.is_stream():  # It cannot be read a second time.
         yield "TensorFlow may stop early on gzip members that are not padded: verify it as a file, or convert it"
         return
-    delivered, fails = gzip_bytes_delivered(window_on(location.open(entry.info)))
+    delivered, fails = gzip_bytes_delivered(window_on(open_source(entry)))
     if fails:
         yield "TensorFlow would raise DataLossError at the zeros after a gzip member: run `tfrfs convert`"
     elif delivered < raw_size:
