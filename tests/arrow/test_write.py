@@ -58,9 +58,7 @@ def test_an_open_writer_is_left_open(tmp_path):
     [
         pa.array([0], pa.timestamp("s")),
         pa.array([decimal.Decimal(1)]),
-        pa.array([{"a": 1}]),
-        pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int64())),
-        pa.array([[[[1]]]]),
+        pa.array([[[[decimal.Decimal(1)]]]]),
     ],
     ids=lambda values: str(values.type),
 )

@@ -10,13 +10,14 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import tfrfs
 from tests.cli.test_examples import RECORDS, in_process, run, save
-from tfrfs.arrow.text import chunks, json_lines
+from tfrfs.arrow.text import cells, chunks, json_lines
 
 PROPERTY = settings(max_examples=30, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 
@@ -201,6 +202,20 @@ def test_many_files_share_their_types_on_every_back_end(place):
     assert written({"x": 1.0, "y": "a"}, {"x": 0.5, "y": "b"})
 
 
+@pytest.mark.parametrize(("name", "line"), [("in.csv", "{}\n"), ("in.jsonl", '{{"x": {}}}\n')])
+def test_a_file_is_read_twice_only_if_a_type_changes_late(name, line, monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK_SIZE", 64)
+    opened, window_on = [], chunks.window_on
+    monkeypatch.setattr(chunks, "window_on", lambda source: opened.append(source) or window_on(source))
+    for last, passes in ((7, 1), (0.5, 2)):
+        opened.clear()
+        values = [*range(100), last]
+        convert(name, "x\n" * (name == "in.csv") + "".join(map(line.format, values)))
+        expected = [tfrfs.encode({"x": type(last)(value)}) for value in values]
+        assert list(tfrfs.read("out")) == expected and len(opened) == passes
+    assert list(tfrfs.read(io.BytesIO(run("convert", name, "-").stdout_bytes))) == expected
+
+
 def test_compressed_standard_input():
     in_process("convert", "--from", "tsv", "-", "out", input=gzip.compress(b"a,b\tc\n1,2\t3\n"), check=True)
     assert written({"a,b": "1,2", "c": 3})
@@ -208,9 +223,9 @@ def test_compressed_standard_input():
 
 def test_regular_json_is_not_parsed_row_by_row(monkeypatch):
     monkeypatch.setattr(json_lines, "rows_in", None)
-    rows = [{"day": "2024-02-29", "m": {"x": [1, 0.5]}, "n": None}, {"day": "x", "m": {"x": [2]}, "n": 1}]
+    rows = [{"day": "2024-02-29", "m": {"x": [1, 0.5]}, "n": 1}, {"day": "x", "m": {"x": [2]}, "n": None}]
     convert("in.jsonl", lines(*rows))
-    assert written({"day": "2024-02-29", "m/x": [1, 0.5]}, {"day": "x", "m/x": [2.0], "n": 1})
+    assert written({"day": "2024-02-29", "m/x": [1, 0.5], "n": 1}, {"day": "x", "m/x": [2.0]})
 
 
 @PROPERTY
@@ -220,6 +235,15 @@ def test_any_text_survives_csv(rows, quoting):
     csv.writer(file, quoting=quoting).writerows([("a", "b"), *rows])
     convert("in.csv", file.getvalue())
     assert written(*({"a": a, "b": b} for a, b in rows))
+
+
+@settings(PROPERTY, max_examples=500)
+@given(st.lists(st.text("0019-+.ex ", max_size=4) | st.integers(-(2**64), 2**64).map(str), min_size=1, max_size=3))
+def test_the_shortcut_for_bare_numbers_agrees_with_the_patterns(texts):
+    found = cells.Cells(pa.array(texts), False)
+    slowly = cells.Cells(pa.array([f" {text}" for text in texts]), False)
+    assert (kind := found.survey().kind) == slowly.survey().kind
+    assert kind == "text" or found.parsed(kind) == slowly.parsed(kind)
 
 
 def _examples():

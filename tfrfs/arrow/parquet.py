@@ -1,13 +1,20 @@
-"""Parquet files on any back end, as streams of Arrow batches."""
+"""Parquet and Arrow files on any back end, as streams of batches."""
 
 import contextlib
 import errno
+import functools
+import io
 from collections.abc import Callable, Generator, Iterable
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tfrfs.arrow.columns import value_type
 from tfrfs.arrow.encoding import with_range_index
+from tfrfs.arrow.inference import Path
+from tfrfs.arrow.sources import TypedTable
+from tfrfs.format.frames import Block
+from tfrfs.parallel import ordered_map
 from tfrfs.storage.base import Expect, Location
 from tfrfs.storage.fileobject import SourceFile
 
@@ -16,13 +23,69 @@ _ROW_GROUP_SIZE = 32 << 20
 _MOST_ROWS = 8192  # A dictionary can hide how large the rows really are.
 
 
+class TableFiles:
+    """Parquet files, or the Arrow files of a saved Hugging Face dataset, as one run of records."""
+
+    def __init__(self, locations: list[Location], is_parquet: bool) -> None:
+        self._locations, self._is_parquet = locations, is_parquet
+        self.rounded: set[str] = set()  # The columns of float64 that were stored as float32.
+        with self._open(locations[0]) as table:
+            self.features = table.features
+
+    def blocks(self) -> Generator[Block, None, None]:
+        for location in self._locations:
+            with self._open(location) as table:
+                if table.features != self.features:
+                    raise ValueError(f"its columns or labels differ from those of {self._locations[0].url}")
+                yield from table.blocks()
+                self.rounded |= {each.name for each in table.stored().schema if value_type(each.type) == "double"}
+
+    @contextlib.contextmanager
+    def _open(self, location: Location) -> Generator[TypedTable, None, None]:
+        try:
+            with (_open_parquet if self._is_parquet else _open_arrow)(location) as reader:
+                yield TypedTable.inferred(reader, self._may_be_null, always=not self._is_parquet)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{location.url}: {error}") from error
+
+    def _may_be_null(self, path: Path) -> bool:
+        start = ".".join(path) + "."
+        return not self._is_parquet or not any(f"{leaf}.".startswith(start) for leaf in self._never_null)
+
+    @functools.cached_property
+    def _never_null(self) -> set[str]:
+        """The leaf columns that have no nulls in any file, by Parquet's statistics."""
+
+        def in_file(location: Location) -> set[str]:
+            with _parquet_file(location) as file:
+                groups = map(file.metadata.row_group, range(file.num_row_groups))
+                chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
+                doubtful = {
+                    each.path_in_schema for each in chunks if not each.statistics or each.statistics.null_count != 0
+                }
+                return {column.path for column in file.schema} - doubtful
+
+        return set.intersection(*ordered_map(in_file, self._locations, min(8, self._locations[0].store.concurrency)))
+
+
 @contextlib.contextmanager
-def open_parquet(location: Location) -> Generator[pa.RecordBatchReader, None, None]:
-    """Read a Parquet file in batches of a few MiB."""
+def _parquet_file(location: Location) -> Generator[pq.ParquetFile, None, None]:
     with contextlib.closing(location.open()) as source:
         if source.info.size is None:
-            raise ValueError(f"{location.url}: Parquet is read from its end, so it cannot come from a stream")
-        file = pq.ParquetFile(SourceFile(source), buffer_size=1 << 20, pre_buffer=False)
+            raise ValueError("Parquet is read from its end, so it cannot come from a stream")
+        yield pq.ParquetFile(SourceFile(source), buffer_size=1 << 20, pre_buffer=False)
+
+
+@contextlib.contextmanager
+def _open_arrow(location: Location) -> Generator[pa.RecordBatchReader, None, None]:
+    with contextlib.closing(location.open()) as source:
+        yield pa.ipc.open_stream(io.BufferedReader(SourceFile(source), _BATCH_SIZE))
+
+
+@contextlib.contextmanager
+def _open_parquet(location: Location) -> Generator[pa.RecordBatchReader, None, None]:
+    """Read a Parquet file in batches of a few MiB."""
+    with _parquet_file(location) as file:
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         row_size = max((group.total_byte_size // max(1, group.num_rows) for group in groups), default=0)
         rows = min(_MOST_ROWS, 1 + _BATCH_SIZE // max(1, row_size))

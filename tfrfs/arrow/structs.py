@@ -1,4 +1,4 @@
-"""Struct columns as one column for each of their leaves, named `outer/inner` as typed features are."""
+"""Taking nested Arrow columns apart."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from tfrfs.format.frames import offsets_of
 
 
 def leaves(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
-    """A list of structs gives a list for each field."""
+    """A column for each field below structs, named `outer/inner`. A list of structs gives a list for each field."""
     if pa.types.is_struct(array.type):
         for field, child in zip(array.type, array.flatten(), strict=True):
             yield from leaves(f"{name}/{field.name}", child)
@@ -24,3 +24,14 @@ def relisted(lists: pa.Array, values: pa.Array) -> pa.Array:
     """The same lists, with `values` in place of their flattened ones."""
     nulls = lists.is_null() if lists.null_count else None
     return pa.LargeListArray.from_arrays(offsets_of(lengths_of(lists)), values, mask=nulls)
+
+
+def plain(array: pa.Array) -> pa.Array:
+    """The values with no extension type or dictionary around them. A map is a list of keys and values."""
+    if isinstance(array, pa.ExtensionArray):
+        return plain(array.storage)
+    if pa.types.is_dictionary(array.type):
+        return plain(array.dictionary_decode())
+    if pa.types.is_map(array.type):
+        return array.cast(pa.list_(pa.struct({"key": array.type.key_type, "value": array.type.item_type})))
+    return array

@@ -2,15 +2,18 @@
 
 import dataclasses
 import operator
-from collections.abc import Generator, Iterable, Sequence, Sized
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from tfrfs.arrow.decoding import decode_blocks, decode_sampled, rebatch, survey_blocks
-from tfrfs.arrow.encoding import encode_batches, encode_records, with_range_index
+from tfrfs.arrow.encoding import encode_records
+from tfrfs.arrow.sources import TypedTable
 from tfrfs.dataset.api import Dataset
 from tfrfs.dataset.destinations import open_writer
+from tfrfs.errors import warn
+from tfrfs.features import Features
 from tfrfs.format.example import record_bytes
 from tfrfs.format.frames import BLOCK_SIZE, OVERHEAD, Block, Buffer
 from tfrfs.format.scan import OnCorrupt
@@ -99,19 +102,29 @@ def infer_schema(
 def write(dst: Target | Dataset | Sink, data: Any, mode: str | None = None, **options: Any) -> int:
     """Write each row of `data` as an Example, or a SequenceExample if any column is a list of lists. Returns the count.
 
-    `data` is anything with the Arrow stream interface, such as a pyarrow, pandas, Polars or DuckDB table. A null is
-    written as an absent feature, and floats are rounded as by `tfrfs.encode`. `dst`, `mode` and `options` are as for
+    `data` is anything with the Arrow stream interface, such as a pyarrow, pandas, Polars or DuckDB table, or a
+    Hugging Face dataset. A null is written as an absent feature, and floats are rounded as by `tfrfs.encode`. Such a
+    dataset, and a table with struct or tensor columns, is written exactly, with the typed features of `features_of`.
+
+    `dst`, `mode` and `options` are as for
     `Writer`. `dst` may also be an open writer, which is left open, or a dataset, to which the rows are by default
     appended as one commit, with the options of `Dataset.writer`.
     """
-    reader = _reader_of(data)
-    blocks = encode_batches(reader, reader.schema)
+    table = TypedTable.of(data)
     if not isinstance(dst, Sink):
+        options["features"] = options.get("features") or table.features
         with open_writer(dst, mode, "w", **options) as writer:
-            return _write_blocks(writer, blocks)
+            return _write_blocks(writer, table.blocks(writer.features))
     if options or mode not in (None, "w"):
         raise TypeError("an open writer already has its mode and options")
-    return _write_blocks(dst, blocks)
+    if table.features is not None and dst.features is None:
+        warn("the table's features are not stored: open the writer with features=tfrfs.arrow.features_of(table)")
+    return _write_blocks(dst, table.blocks(dst.features))
+
+
+def features_of(data: Any) -> Features | None:
+    """The typed features that `write` gives a table or dataset, for a writer that takes several. None if it is flat."""
+    return TypedTable.of(data).features
 
 
 def decode(
@@ -130,7 +143,7 @@ def decode(
 
 def encode(batch: Any) -> list[bytes]:
     """Serialize each row of a batch, or of anything else that `write` takes."""
-    reader = _reader_of(batch)
+    reader = TypedTable.of(batch).stored()
     return encode_records(reader, reader.schema)
 
 
@@ -166,14 +179,6 @@ def _decode(
         schema = pa.schema(map(schema.field, columns))
     optional = _checked(allow_missing, "allow_missing")
     return schema, decode_blocks(blocks, schema, expected=() if optional is None else set(schema.names) - set(optional))
-
-
-def _reader_of(data: Any) -> pa.RecordBatchReader:
-    # A reader is used as it is, since the stream interface would turn its exceptions into text.
-    if isinstance(data, pa.RecordBatchReader):
-        return data
-    reader = pa.RecordBatchReader.from_stream(data)
-    return with_range_index(reader, len(data)) if reader.schema.pandas_metadata and isinstance(data, Sized) else reader
 
 
 def _write_blocks(writer: Sink, blocks: Iterable[Block]) -> int:

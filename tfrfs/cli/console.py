@@ -24,6 +24,11 @@ def report(as_json: bool, data: Any, *lines: str, dst: object = None) -> None:
         click.echo(line, err=is_taken)
 
 
+def note(message: str) -> None:
+    """Tell the user of something that is no error."""
+    click.echo(f"tfrfs: {printable(message)}", err=True)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 

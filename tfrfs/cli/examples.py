@@ -10,7 +10,7 @@ import click
 
 from tfrfs.cli import console, options
 from tfrfs.cli.messages import MessageType
-from tfrfs.cli.printing import WIDEST, Printer, rows_in
+from tfrfs.cli.printing import WIDEST, Printer, features_by_url, rows_in
 from tfrfs.dataset.api import Dataset
 from tfrfs.errors import printable, require
 from tfrfs.format.frames import Block
@@ -74,7 +74,7 @@ def tail(src: Any, count: int, follow: bool, **reading: Any) -> None:
     elif follow and not entries[0].is_stream():
         _print_arrivals(printer, follow_file(entries[0], end))
     elif end.unfinished:
-        click.echo(printable(f"tfrfs: {end.unfinished}; the file may still be being written"), err=True)
+        console.note(f"{end.unfinished}; the file may still be being written")
 
 
 @click.command()
@@ -168,7 +168,9 @@ def aligned(table: list[list[str]]) -> list[str]:
 
 def _open(src: Any, given: dict[str, Any]) -> tuple[Printer, Listing]:
     printer = take_printer(given)
-    return printer, Listing(src, Resolver(given.pop("storage_options")), **given)
+    listing = Listing(src, Resolver(given.pop("storage_options")), **given)
+    printer.features_at = features_by_url(listing)
+    return printer, listing
 
 
 def _reporting(blocks: Iterable[Block], progress: Any) -> Generator[Block, None, None]:

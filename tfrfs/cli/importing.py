@@ -1,15 +1,17 @@
 """The tables that `convert` makes records from: which format its sources have, and the options for text."""
 
 import codecs
+import contextlib
 import dataclasses
+import json
 import re
-from collections.abc import Generator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import click
 
-from tfrfs.cli import options
-from tfrfs.errors import printable
+from tfrfs.cli import console, options
+from tfrfs.features import Features
 from tfrfs.format.frames import Block
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.storage.resolve import Resolver
@@ -89,7 +91,11 @@ class Tables:
         format = given.pop("table_format") or ("jsonl" if any(map(_starts_as_json, src)) else None)
         if format == "tsv":
             format, text_options = "csv", {"delimiter": "\t"} | text_options
-        listing, entries = _list(src, Resolver(given["storage_options"]), format, given["max_record_size"])
+        listing = Listing(src, Resolver(given["storage_options"]), True, given["max_record_size"], lenient=True)
+        if not format and (entries := _saved_dataset(listing)):
+            format = "Hugging Face"
+        else:
+            listing, entries = _list(src, listing, format, given["max_record_size"])
         formats = {format or format_of(entry.location.name) for entry in entries}
         if len(formats) > 1:
             names = " and ".join(sorted(each or "TFRecord" for each in formats))
@@ -101,15 +107,31 @@ class Tables:
             raise click.UsageError(f"--{option} does not apply to {format or 'TFRecord'} files: see --from")
         return cls(listing, entries, format, text_options)
 
-    def blocks(self) -> Generator[Block, None, None]:
+    def write(self, attempt: Callable[[Features | None, Iterable[Block]], int], may_start_over: bool) -> int:
+        """Give `attempt` the typed features and the records. It must write nothing if they end in an exception."""
+        from tfrfs.arrow.parquet import TableFiles
+        from tfrfs.arrow.text.chunks import rereadable
         from tfrfs.arrow.text.conversion import TextOptions
         from tfrfs.arrow.text.delimited import CsvConversion
         from tfrfs.arrow.text.json_lines import JsonConversion
 
-        if self.format == "parquet":
-            return _parquet_blocks(self.entries)
-        conversion = CsvConversion if self.format == "csv" else JsonConversion
-        return conversion(TextOptions(**self.text_options), _note).blocks(self.entries)
+        if self.format not in ("csv", "jsonl"):
+            tables = TableFiles([entry.location for entry in self.entries], self.format == "parquet")
+            count = attempt(tables.features, tables.blocks())
+            if tables.rounded:
+                console.note(f"rounded to 32-bit floats: {', '.join(sorted(tables.rounded))}")
+            return count
+        with contextlib.ExitStack() as stack:
+            files = [stack.enter_context(rereadable(entry)) for entry in self.entries]
+            kind = CsvConversion if self.format == "csv" else JsonConversion
+            conversion = kind(files, TextOptions(**self.text_options), console.note)
+            with contextlib.suppress(_StartOver):
+                return attempt(None, conversion.blocks(_StartOver if may_start_over else None))
+            return attempt(None, conversion.blocks(None))
+
+
+class _StartOver(Exception):
+    """A late row has changed a column's type."""
 
 
 def format_of(name: object) -> str | None:
@@ -128,9 +150,9 @@ def _starts_as_json(source: Any) -> bool:
     return len(head) > 2 and b"\0" not in head and head.removeprefix(codecs.BOM_UTF8).startswith(b"{")
 
 
-def _list(src: Any, resolver: Resolver, format: str | None, limit: int | None) -> tuple[Listing, list[Entry]]:
+def _list(src: Any, listing: Listing, format: str | None, limit: int | None) -> tuple[Listing, list[Entry]]:
     """Tables are metadata beside shards, and are the data where there are none."""
-    listing = Listing(src, resolver, max_record_size=limit, lenient=True)
+    resolver = listing.resolver
     names = [file.url for file in listing.passed_over if file.reason in ("metadata", "not a TFRecord file")]
     kinds = {_kind_of(name) for name in names if format in (None, format_of(name))} - {None}
     if not kinds or (not format and any(not format_of(entry.location.name) for entry in listing.entries)):
@@ -146,22 +168,15 @@ def _list(src: Any, resolver: Resolver, format: str | None, limit: int | None) -
     return listing, [entry for entry in listing.entries if entry.name is None or _kind_of(entry.name) == kind]
 
 
-def _parquet_blocks(entries: list[Entry]) -> Generator[Block, None, None]:
-    from tfrfs.arrow.columns import value_type
-    from tfrfs.arrow.encoding import encode_batches
-    from tfrfs.arrow.parquet import open_parquet
-
-    rounded = set()
-    for entry in entries:
-        try:
-            with open_parquet(entry.location) as reader:
-                yield from encode_batches(reader, reader.schema)
-                rounded |= {column.name for column in reader.schema if value_type(column.type) == "double"}
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{entry.location.url}: {error}") from error
-    if rounded:
-        _note(f"rounded to 32-bit floats: {', '.join(sorted(rounded))}")
-
-
-def _note(message: str) -> None:
-    click.echo(f"tfrfs: {printable(message)}", err=True)
+def _saved_dataset(listing: Listing) -> list[Entry]:
+    """The files of a folder that Hugging Face's `save_to_disk` made, and none for any other. It may hold caches too."""
+    saved = []
+    for found in listing.searches:
+        if "dataset_dict.json" in found.files:
+            raise click.UsageError(f"{found.root.url} holds several Hugging Face splits: name the folder of one")
+        if "state.json" in found.files and any(name.endswith(".arrow") for name in found.files):
+            state = json.loads(found.root.below("state.json").get())
+            saved.append([Entry(found.root.below(file["filename"]), None) for file in state["_data_files"]])
+    if saved and (listing.entries or len(saved) < len(listing.searches)):
+        raise click.UsageError("the sources mix a Hugging Face dataset with other files: convert each by itself")
+    return [entry for files in saved for entry in files]

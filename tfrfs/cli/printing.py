@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import itertools
 import json
 import math
@@ -9,13 +10,13 @@ import re
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tfrfs.cli import console
 from tfrfs.cli.messages import MessageType, by_number, fields_as_json, fields_in_order, json_string
-from tfrfs.errors import ExampleError, printable
+from tfrfs.errors import ExampleError, TFRecordError, printable
 from tfrfs.features import ClassLabel, Features, Image, Stored, Tensor
 from tfrfs.features.dtypes import name_of
 from tfrfs.features.images import open_image
@@ -23,6 +24,10 @@ from tfrfs.format import example
 from tfrfs.format.floats import float_text
 from tfrfs.format.folder_values import check_agreement
 from tfrfs.format.frames import Block
+from tfrfs.read.listing import Listing
+from tfrfs.read.stored_features import features_of, features_of_each
+
+FeaturesAt: TypeAlias = Callable[[str], Features | None]
 
 WIDEST = 60  # One longer name is not worth padding all the others for.
 IMAGE_START = re.compile(rb"\xff\xd8\xff|\x89PNG\r\n|GIF8[79]a|BM.{4}\0{4}|RIFF.{4}WEBP", re.DOTALL)
@@ -49,7 +54,7 @@ class Printer:
     as_json: bool
     full: bool
     message_type: MessageType | None = None
-    features_at: Callable[[str], Features | None] = lambda url: None
+    features_at: FeaturesAt = lambda url: None
 
     def print(self, rows: Iterable[Row], labels: Iterable[str] | None = None) -> None:
         for row, label in zip(rows, labels or map(str, itertools.count()), strict=False):
@@ -60,7 +65,7 @@ class Printer:
         if self.message_type:
             data = _named(self.message_type.as_json, row)
             return {**data, "@partition": folders["partition"]} if folders else data
-        if (message := _parsed(row.record)) is None:
+        if (message := parsed(row.record)) is None:
             if fields := by_number(row.record):
                 return {"base64": base64.b64encode(row.record).decode(), "fields": fields_as_json(fields), **folders}
             value = json_string(row.record)
@@ -85,7 +90,7 @@ class Printer:
         if self.message_type:
             title += f", {printable(self.message_type.name)}"
             lines = self._some_lines(map(self._cut, _named(self.message_type.as_text, row)))
-        elif (message := _parsed(row.record)) is None:
+        elif (message := parsed(row.record)) is None:
             title += ", not an Example"
             fields = by_number(row.record)
             numbered = itertools.starmap(self._field, fields_in_order(fields)) if fields else [self._string(row.record)]
@@ -173,8 +178,23 @@ def leaf_values(features: Features, record: bytes) -> Iterator[tuple[str, Tensor
     return ((f.name, f.leaf, values[f.name]) for f in features.fields if not isinstance(f.leaf, Stored))  # type: ignore[misc]
 
 
-def label_text(label: ClassLabel, number: int) -> str:
-    return f"{label.names[number]!r} ({number})" if label.names and 0 <= number < len(label.names) else str(number)
+def features_by_url(listing: Listing) -> FeaturesAt:
+    """Each shard's features are fetched when its first record is shown. One that came later is a dataset's."""
+    entries = {entry.location.url: entry for entry in listing.entries}
+
+    @functools.cache
+    def features_at(url: str) -> Features | None:
+        try:
+            return features_of_each([entries[url]], listing.snapshots)[0] if url in entries else features_of(listing)
+        except (TFRecordError, ModuleNotFoundError) as error:
+            console.note(f"showing the values as they are stored: {error}")
+            return None
+
+    return features_at
+
+
+def label_text(label: ClassLabel, number: int, spell: Callable[[str], str] = repr) -> str:
+    return f"{spell(label.names[number])} ({number})" if label.names and 0 <= number < len(label.names) else str(number)
 
 
 def _named(spell: Callable[[bytes], Any], row: Row) -> Any:
@@ -184,7 +204,7 @@ def _named(spell: Callable[[bytes], Any], row: Row) -> Any:
         raise ExampleError(str(error), row.block.url, row.number) from None
 
 
-def _parsed(record: bytes) -> tuple[example.Features, example.FeatureLists] | None:
+def parsed(record: bytes) -> tuple[example.Features, example.FeatureLists] | None:
     try:
         return example.decode_sequence(record)
     except ExampleError:

@@ -5,7 +5,7 @@ import itertools
 import os
 import posixpath
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import click
@@ -13,9 +13,11 @@ import click
 import tfrfs
 from tfrfs.cli import console, examples, importing, options
 from tfrfs.cli.console import counted
+from tfrfs.cli.labels import label_by_folder
 from tfrfs.dataset.destinations import find_dataset
 from tfrfs.dataset.staging import SHARD_SIZE
-from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD
+from tfrfs.features import Features
+from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD, Block
 from tfrfs.format.parser import too_large
 from tfrfs.format.scan import Progress
 from tfrfs.operations.repair import salvage, tidy
@@ -23,6 +25,7 @@ from tfrfs.parallel import ordered_map
 from tfrfs.read.conditions import fitting_blocks
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.shard_names import no_data_error
+from tfrfs.read.stored_features import features_of
 from tfrfs.read.stream import stream
 from tfrfs.storage.base import FileInfo, Location, redact
 from tfrfs.storage.resolve import Resolver
@@ -40,14 +43,19 @@ _FILES_AHEAD = 8
 @options.sources
 @options.destination
 @click.option("--raw", is_flag=True, help="Store each file's bare bytes, and not an Example.")
+@click.option("--label-by-folder", "labelled", is_flag=True, help="Add a `label`: the folder that each file lies in.")
 @options.shard_limits
 @options.writing
 @options.as_json
-def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int | None, **writing: Any) -> None:
+def pack(
+    src: Any, dst: Any, raw: bool, labelled: bool, as_json: bool, max_record_size: int | None, **writing: Any
+) -> None:
     """Store each file as one record: an Example with `filename` and `data`. One too large for that becomes parts.
 
     SRC are files, folders or globs, taken in natural order. DST may hold {shard}, with a limit for each shard.
     """
+    if raw and labelled:
+        raise click.UsageError("with --raw, a record has no place for a label")
     resolver = Resolver(writing["storage_options"])
     max_record_size = DEFAULT_MAX_RECORD_SIZE if max_record_size is None else max_record_size
     is_set = isinstance(dst, str) and "{shard" in dst
@@ -63,16 +71,24 @@ def pack(src: Any, dst: Any, raw: bool, as_json: bool, max_record_size: int | No
     paths = (file.location.path.removesuffix(file.name or file.location.name) for file in files if file.location.path)
     root = posixpath.commonpath([posixpath.normpath(f"/{path}") for path in paths] or ["/"]).lstrip("/")
 
+    def name_in_root(file: Entry) -> str:
+        return posixpath.normpath(f"/{file.location.path}").lstrip("/").removeprefix(root).lstrip("/") or "-"
+
+    if labelled:
+        writing["features"], labels = label_by_folder(list(map(name_in_root, files)), root)
+        files = [file for file in files if name_in_root(file) in labels]
+
     def opened(file: Entry) -> bytes | FileStream:
         """Its record, or a stream of it if it is to be stored as parts."""
-        name = posixpath.normpath(f"/{file.location.path}").lstrip("/").removeprefix(root).lstrip("/") or "-"
+        name = name_in_root(file)
+        label = {"label": labels[name]} if labelled else {}
         pieces, data, size = _content_of(file, progress), bytearray(), (file.info and file.info.size) or 0
         while max(size, len(data)) <= max_record_size and (piece := next(pieces, None)) is not None:
             data += piece
-        record = bytes(data) if raw else tfrfs.encode({"filename": os.fsencode(name), "data": bytes(data)})
+        record = bytes(data) if raw else tfrfs.encode({"filename": os.fsencode(name), "data": bytes(data), **label})
         if max(size, len(record)) <= max_record_size:
             return record
-        if raw or max(size, len(data)) <= LARGEST_WHOLE_FILE:
+        if raw or labelled or max(size, len(data)) <= LARGEST_WHOLE_FILE:
             raise ValueError(f"{file.location.url}: {too_large(max(size, len(record)), max_record_size)}")
         return FileStream(itertools.chain([data], pieces), name_text(os.fsencode(name)), "")
 
@@ -120,14 +136,20 @@ def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool,
     with console.progress("converting") as progress:
         if tables.format or find_dataset(dst, writing["storage_options"]):
             listing.refuse_losing_partitions(listing.resolver.locate(dst))
-            limit = writing.pop("max_record_size")
-            blocks = tables.blocks() if tables.format else stream(Listing(src, listing.resolver, True, limit))
-            with open_writer(dst, **writing) as writer:
-                for block in fitting_blocks(blocks, where):
-                    writer.write_block(block)
-                    if progress:
-                        progress(len(block.data))
-            records = writer.count
+            del writing["max_record_size"]
+
+            def write(features: Features | None, blocks: Iterable[Block]) -> int:
+                with open_writer(dst, features=features, **writing) as writer:
+                    for block in fitting_blocks(blocks, where):
+                        writer.write_block(block)
+                        if progress:
+                            progress(len(block.data))
+                return writer.count
+
+            if tables.format:  # A pipe cannot take back what it got, and a condition may fail on a wrong type.
+                records = tables.write(write, where is None and not _is_stream(dst, listing.resolver))
+            else:
+                records = write(features_of(listing), stream(listing))
         else:
             if is_sharded(dst, writing["max_records"], writing["max_bytes"]):
                 writing["max_bytes"] = sys.maxsize if writing["max_bytes"] is None else writing["max_bytes"]
@@ -180,6 +202,14 @@ def _content_of(file: Entry, progress: Progress) -> Iterator[bytes]:
             yield piece
             if progress:
                 progress(len(piece))
+
+
+def _is_stream(dst: Any, resolver: Resolver) -> bool:
+    if not isinstance(dst, str):
+        return True
+    with contextlib.suppress(OSError):  # A folder, or a name that may be written but not looked up.
+        return (found := resolver.locate(dst).find()) is not None and found.size is None
+    return False
 
 
 def _files_of(location: Location) -> list[Entry]:

@@ -6,6 +6,8 @@ import tempfile
 from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from tfrfs.format.codecs import Decompression
 from tfrfs.format.detect import detect_codec
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, Buffer
@@ -83,9 +85,9 @@ def read_chunks(entry: Entry, encoding: str, rows_end: Callable[[Chunk], int]) -
             else:  # A carriage return at the very end may be half of a line end.
                 lines = data[: (data.rfind(b"\n") + 1) or (data.rfind(b"\r", 0, -1) + 1)]
             if end := rows_end(Chunk(start, lines)):
-                yield Chunk(start, lines[:end])
+                yield Chunk(start, rows := lines[:end])
                 window.advance(min(end, len(data)))
-                start, size = Line(url, start.number + count_lines(lines[:end])), CHUNK_SIZE
+                start, size = Line(url, start.number + count_lines(rows)), CHUNK_SIZE
             elif is_last:
                 raise ValueError(f"{start}: a quote is never closed: if quotes are plain text, pass --no-quotes")
             elif size > limit:
@@ -95,7 +97,8 @@ def read_chunks(entry: Entry, encoding: str, rows_end: Callable[[Chunk], int]) -
 
 
 def count_lines(data: bytes) -> int:
-    return data.count(b"\n") + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
+    feeds = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # Far quicker than `count`.
+    return feeds + (data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else 0)
 
 
 def _transcoded(window: Window, encoding: str) -> Generator[list[Buffer] | Fault, None, None]:

@@ -1,26 +1,30 @@
-"""The two passes, and what they share between formats: the options, and the rules for a column's type."""
+"""What the formats share: the options, the passes over the files, and the rule for floats."""
 
 import abc
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tfrfs.arrow.columns import first_misfit
 from tfrfs.arrow.encoding import encode_batches
-from tfrfs.arrow.text.chunks import Line, rereadable
+from tfrfs.arrow.survey import Key
+from tfrfs.arrow.text.chunks import Line
 from tfrfs.format.floats import narrow_floats
 from tfrfs.format.frames import Block
 from tfrfs.parallel import ordered_map, usable_cores
 from tfrfs.read.listing import Entry
+from tfrfs.read.shard_names import some
 
 P = TypeVar("P")
 S = TypeVar("S")
 
-LARGEST_EXACT_DOUBLE = 2.0**53
+_LARGEST_EXACT_DOUBLE = 2.0**53
 _MOST_THREADS = 8
 
 
@@ -38,43 +42,96 @@ class TextOptions:
     raw: bool = False
 
 
-class Conversion(abc.ABC, Generic[P, S]):
-    """One run over some files. `P` is a part of a file, and `S` what the first pass learns from it."""
+class Plan(NamedTuple):
+    """All that decides how a row is encoded."""
 
-    def __init__(self, options: TextOptions, note: Callable[[str], object]) -> None:
-        self.options, self.note = options, note
+    types: dict[Key, str | None]
+    is_cat: bool = False  # Whether the lines are in the forms that `tfrfs cat` prints.
+
+
+class Conversion(abc.ABC, Generic[P, S]):
+    """One run over some files. `P` is a part of a file, and `S` what a survey learns from it."""
+
+    def __init__(self, files: list[Entry], options: TextOptions, note: Callable[[str], object]) -> None:
+        self.options, self.note, self.plan = options, note, Plan({})
+        self._files, self._is_settled = files, False
+        self._threads = min(usable_cores(), _MOST_THREADS)
 
     @abc.abstractmethod
-    def parts(self, entry: Entry) -> Iterable[P]:
-        """The same in both passes."""
+    def parts(self, entry: Entry) -> Iterable[P]: ...
 
     @abc.abstractmethod
     def survey(self, part: P) -> S:
         """Runs on any thread."""
 
     @abc.abstractmethod
-    def settle(self, surveys: Iterable[S]) -> Mapping[str, str | None]:
-        """Choose each column's type, given all the surveys in order."""
+    def add(self, survey: S) -> None:
+        """Gets each part's survey once, in order."""
+
+    @abc.abstractmethod
+    def decide(self) -> Plan:
+        """The plan that fits the surveys so far."""
 
     @abc.abstractmethod
     def encode(self, part: P) -> list[Block]:
-        """Runs on any thread."""
+        """Runs on any thread, and follows `plan`."""
 
-    def blocks(self, entries: Iterable[Entry]) -> Generator[Block, None, None]:
-        threads = min(usable_cores(), _MOST_THREADS)
-        with contextlib.ExitStack() as stack:
-            files = [stack.enter_context(rereadable(entry)) for entry in entries]
+    @abc.abstractmethod
+    def explain(self) -> None:
+        """Note what the user might not expect of the plan."""
 
-            def parts() -> Iterable[P]:
-                return (part for file in files for part in self.parts(file))
+    def adopt(self, plan: Plan) -> None:
+        self.plan = plan
 
-            types = self.settle(ordered_map(self.survey, parts(), threads))
-            if types and (unknown := self.options.types.keys() - types.keys()):
-                raise ValueError(f"--type names {min(unknown)!r}, but the columns are {', '.join(list(types)[:50])}")
-            for blocks in ordered_map(self.encode, parts(), threads):
+    def blocks(self, start_over: type[Exception] | None) -> Generator[Block, None, None]:
+        """A caller that can discard what it was given names an exception for that, and after it calls again.
+
+        The types of the first part are then taken for those of all, which saves a pass whenever they are.
+        """
+        if start_over and not self._is_settled:
+            if not (yield from self._by_guess()):
+                raise start_over
+        else:
+            if not self._is_settled:
+                for survey in ordered_map(self.survey, self._all_parts(), self._threads):
+                    self.add(survey)
+                self._settle()
+            for blocks in ordered_map(self.encode, self._all_parts(), self._threads):
                 yield from blocks
-        if rounded := sorted(name for name, type in types.items() if type == "float"):
+        self.explain()
+        if rounded := sorted({key.name for key, type in self.plan.types.items() if type == "float"}):
             self.note(f"rounded to 32-bit floats: {', '.join(rounded)}")
+
+    def _all_parts(self) -> Iterator[P]:
+        return (part for file in self._files for part in self.parts(file))
+
+    def _by_guess(self) -> Generator[Block, None, bool]:
+        """Survey every part, and encode them for as long as the guess holds. Returns whether it did to the end."""
+        parts, holds = self._all_parts(), True
+        for part in (first := list(itertools.islice(parts, 1))):
+            self.add(self.survey(part))
+        self.adopt(self.decide())
+
+        def attempt(part: P) -> tuple[S | None, list[Block] | None]:
+            survey = None if part is first[0] else self.survey(part)
+            with contextlib.suppress(ValueError):  # If the fault is not the guess's, the next pass raises it.
+                return survey, self.encode(part) if holds else None
+            return survey, None
+
+        for survey, blocks in ordered_map(attempt, itertools.chain(first, parts), self._threads):
+            if survey is not None:
+                self.add(survey)
+            if holds := holds and blocks is not None and self.decide() == self.plan:
+                yield from blocks or ()
+        self._settle()
+        return holds
+
+    def _settle(self) -> None:
+        self.adopt(self.decide())
+        self._is_settled = True
+        names = dict.fromkeys(key.name for key in self.plan.types)
+        if names and (unknown := self.options.types.keys() - names):
+            raise ValueError(f"--type names {min(unknown)!r}, but the columns are {some(list(names))}")
 
     def narrow(self, name: str, doubles: NDArray[Any], literal: Callable[[int], str]) -> NDArray[np.float32]:
         """Round to float32, unless that would change an id. `literal` gives a value as the file spells it."""
@@ -82,7 +139,7 @@ class Conversion(abc.ABC, Generic[P, S]):
             with np.errstate(over="ignore"):
                 doubles = np.where(abs(doubles) < 2.0**64, doubles.astype(np.float32), doubles)
         else:  # Parsing has rounded these already.
-            for text in map(literal, np.flatnonzero(abs(doubles) >= LARGEST_EXACT_DOUBLE).tolist()):
+            for text in map(literal, np.flatnonzero(abs(doubles) >= _LARGEST_EXACT_DOUBLE).tolist()):
                 if text.strip(" \t-").isdigit() and int(text) != float(np.float32(float(text))):
                     raise ValueError(_would_change(name, text))
         for text in map(literal, np.flatnonzero(np.isinf(doubles)).tolist()):
@@ -90,10 +147,13 @@ class Conversion(abc.ABC, Generic[P, S]):
                 raise ValueError(_would_change(name, text))
         try:
             return narrow_floats(doubles)
-        except ValueError:
-            with np.errstate(over="ignore"):
-                changed = (doubles.astype(np.float32) != doubles) & (abs(doubles) > 2**24)
-            raise ValueError(_would_change(name, literal(int(np.flatnonzero(changed)[-1])))) from None
+        except ValueError as error:
+            row, _ = first_misfit(narrow_floats, doubles, error)
+            raise ValueError(_would_change(name, literal(row))) from None
+
+    def narrow_array(self, name: str, doubles: pa.Array, literal: Callable[[int], str]) -> pa.Array:
+        nulls = doubles.is_null().to_numpy(zero_copy_only=False) if doubles.null_count else None
+        return pa.array(self.narrow(name, doubles.to_numpy(zero_copy_only=False), literal), mask=nulls)
 
 
 def arrow_file(*pieces: bytes) -> pa.BufferReader:

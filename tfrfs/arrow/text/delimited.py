@@ -6,9 +6,9 @@ import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -16,26 +16,14 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from tfrfs.arrow.columns import first_misfit
+from tfrfs.arrow.survey import Key
+from tfrfs.arrow.text.cells import FRACTION, Cells, Findings
 from tfrfs.arrow.text.chunks import Chunk, Line, read_chunks
-from tfrfs.arrow.text.conversion import Conversion, TextOptions, arrow_file, encode_columns, misfit
+from tfrfs.arrow.text.conversion import Conversion, Plan, TextOptions, arrow_file, encode_columns, misfit
 from tfrfs.format.frames import LARGEST_RECORD, Block
 from tfrfs.read.listing import Entry
 
 _DELIMITERS = ",\t;|"
-_MISSING = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "\\N"]
-_MARKERS = "|".join(map(re.escape, filter(None, _MISSING)))
-_TRUE = ["true", "True", "TRUE"]
-_TOP = str(2**63 - 1)
-_NINETEEN_DIGITS = (
-    f"{_TOP[:at]}[{int(not at)}-{int(digit) - 1}][0-9]{{{18 - at}}}" for at, digit in enumerate(_TOP) if digit != "0"
-)
-# A leading zero or plus marks a code, and so does a size past int64.
-_INT = rf"-?(?:0|[1-9][0-9]{{0,17}}|{'|'.join(_NINETEEN_DIGITS)}|{_TOP})|-{2**63}"
-_FRACTION = r"[-+]?(?:(?:(?:0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|(?:0|[1-9][0-9]*)[eE][-+]?[0-9]+)"
-_NOT_FINITE = "-?(?:nan|NaN|NAN)|[-+]?(?:inf|Inf|INF|Infinity|infinity)"
-_BOOL = "true|True|TRUE|false|False|FALSE"
-_NUMERIC_LOOK = re.compile(r"\s*[-+]?[\d\s',]*[.,]?[\d,]*\d\s*")
-_SAMPLE = 32
 _SAMPLE_SIZE = 64 << 10
 
 
@@ -76,37 +64,28 @@ class _Dialect(NamedTuple):
         return end
 
 
-class _Part(NamedTuple):
+@dataclass
+class _Part:
     chunk: Chunk
     dialect: _Dialect
     names: list[str]
+    columns: dict[str, Cells] | None = None  # Once it has been read.
+    blank_rows: int = 0
 
     def line(self, row: int) -> Line:
         return next(itertools.islice(self.dialect.rows(self.chunk), row, None))[0]
 
 
-@dataclass
-class _Column:
-    """What a column holds."""
-
-    kinds: set[str] = field(default_factory=set)
-    looks_numeric: bool = False
-    has_markers: bool = False  # Such as NA.
-    first_text: Callable[[], tuple[Line, str]] | None = None
-
-
-class _Survey(NamedTuple):
-    columns: dict[str, _Column]
-    blank_rows: int
+_Survey: TypeAlias = tuple[_Part, dict[str, Findings]]
 
 
 class CsvConversion(Conversion[_Part, _Survey]):
-    def __init__(self, options: TextOptions, note: Callable[[str], object]) -> None:
-        super().__init__(options, note)
+    def __init__(self, files: list[Entry], options: TextOptions, note: Callable[[str], object]) -> None:
+        super().__init__(files, options, note)
         csv.field_size_limit(LARGEST_RECORD)
-        fraction = _FRACTION.replace(r"\.", ",") if options.decimal_comma else _FRACTION
-        self._patterns = {"int": _INT, "float": f"{_INT}|{fraction}|{_NOT_FINITE}", "bool": _BOOL}
-        self._types: dict[str, str] = {}
+        self._found: dict[str, Findings] = {}
+        self._first_texts: dict[str, tuple[Line, str]] = {}
+        self._blank_rows = 0
 
     def parts(self, entry: Entry) -> Generator[_Part, None, None]:
         options, dialect, names = self.options, None, None
@@ -134,54 +113,66 @@ class CsvConversion(Conversion[_Part, _Survey]):
             yield _Part(chunk, dialect, names)
 
     def survey(self, part: _Part) -> _Survey:
-        cells, blank_rows = _read(part)
-        columns = {}
-        for number, (name, values) in enumerate(zip(part.names, cells, strict=True)):
-            if name:
-                columns[name] = _Column() if name in self.options.types else self._survey(part, values)
-            elif len(filled := pc.indices_nonzero(pc.binary_length(pc.ascii_trim(values, " \t")))):
-                raise ValueError(
-                    f"{part.line(filled[0].as_py())}: column {number + 1} has a value, but no name in the header: "
-                    "name it, or pass --header-line if the header is further down"
-                )
-        return _Survey(columns, blank_rows)
+        chosen = self.options.types
+        return part, {
+            name: Findings() if name in chosen else cells.survey() for name, cells in self._read(part).items()
+        }
 
-    def settle(self, surveys: Iterable[_Survey]) -> Mapping[str, str]:
-        columns: dict[str, _Column] = {}
-        texts, blank_rows = {}, 0
-        for survey in surveys:
-            blank_rows += survey.blank_rows
-            for name, found in survey.columns.items():
-                column = columns.setdefault(name, _Column())
-                column.kinds |= found.kinds
-                column.looks_numeric |= found.looks_numeric
-                column.has_markers |= found.has_markers
-                if found.first_text and name not in texts:
-                    texts[name] = found.first_text()
-        for name, column in columns.items():
-            kind = next(iter(column.kinds)) if len(column.kinds) == 1 else "text"
-            self._types[name] = self.options.types.get(name, "float" if column.kinds == {"int", "float"} else kind)
-            if self._types[name] == "text" and name in texts and column.looks_numeric:
-                line, text = texts[name]
+    def add(self, survey: _Survey) -> None:
+        part, findings = survey
+        self._blank_rows += part.blank_rows
+        for name, found in findings.items():
+            self._found.setdefault(name, Findings()).add(found)
+            if "text" in found.kinds and name not in self._first_texts:
+                cells = self._read(part)[name]
+                self._first_texts[name] = part.line(row := cells.first_text()), cells.texts[row].as_py()[:40]
+
+    def decide(self) -> Plan:
+        return Plan({Key(name, False): self.options.types.get(name, found.kind) for name, found in self._found.items()})
+
+    def explain(self) -> None:
+        for name, (line, text) in self._first_texts.items():
+            if self._found[name].looks_numeric:
                 advice = ": for a number, pass --decimal-comma" * bool(re.fullmatch(r"-?\d+,\d+", text))
-                self.note(f"{line}: column {name!r} is kept as text, since it holds {text[:40]!r}{advice}")
-        if marked := [name for name, column in columns.items() if column.has_markers and self._types[name] != "text"]:
+                self.note(f"{line}: column {name!r} is kept as text, since it holds {text!r}{advice}")
+        if marked := [name for name, found in self._found.items() if found.has_markers and found.kind != "text"]:
             self.note(f"NA, null and the like are left out as missing values: {', '.join(marked)}")
-        if blank_rows:
-            self.note(f"rows with no values are left out: {blank_rows:,}")
-        return self._types
+        if self._blank_rows:
+            self.note(f"rows with no values are left out: {self._blank_rows:,}")
 
     def encode(self, part: _Part) -> list[Block]:
         columns = {}
-        for name, values in zip(part.names, _read(part)[0], strict=True):
-            if name:
-                attempt = functools.partial(self._typed, name)
-                try:
-                    columns[name] = attempt(values)
-                except ValueError as error:
-                    row, reason = first_misfit(attempt, values, error)
-                    raise misfit(part.line(row), name, reason) from None
+        for name, cells in self._read(part).items():
+            try:
+                columns[name] = self._typed(name, cells)
+            except ValueError as error:
+                row, reason = first_misfit(functools.partial(self._try, name), cells.texts, error)
+                raise misfit(part.line(row), name, reason) from None
         return encode_columns(columns)
+
+    def _read(self, part: _Part) -> dict[str, Cells]:
+        if part.columns is None:
+            columns, part.blank_rows = _strings_in(part)
+            part.columns = {}
+            for number, (name, texts) in enumerate(zip(part.names, columns, strict=True), 1):
+                if name:
+                    part.columns[name] = Cells(texts, self.options.decimal_comma)
+                elif len(filled := pc.indices_nonzero(pc.binary_length(pc.ascii_trim(texts, " \t")))):
+                    raise ValueError(
+                        f"{part.line(filled[0].as_py())}: column {number} has a value, but no name in the header: "
+                        "name it, or pass --header-line if the header is further down"
+                    )
+        return part.columns
+
+    def _typed(self, name: str, cells: Cells) -> pa.Array:
+        kind = self.plan.types.get(Key(name, False)) or "text"
+        if kind in ("text", "json"):
+            return cells.texts
+        values = cells.parsed(kind)
+        return self.narrow_array(name, values, lambda row: str(cells.texts[row])) if kind == "float" else values
+
+    def _try(self, name: str, texts: pa.Array) -> None:
+        self._typed(name, Cells(texts, self.options.decimal_comma))
 
     def _dialect(self, data: bytes, file_name: str) -> _Dialect:
         start = data[:_SAMPLE_SIZE].decode(errors="replace")
@@ -199,9 +190,7 @@ class CsvConversion(Conversion[_Part, _Survey]):
         if "\0" in "".join(names):
             raise ValueError(f"{line}: the header has NUL bytes: if it is UTF-16, pass --encoding utf-16-le")
         is_counted = [name for name in names if name] == list(map(str, range(sum(map(bool, names)))))  # By pandas.
-        numbers = [
-            name for at, name in enumerate(names) if re.fullmatch(_FRACTION if at else rf"\d+|{_FRACTION}", name)
-        ]
+        numbers = [name for at, name in enumerate(names) if re.fullmatch(FRACTION if at else rf"\d+|{FRACTION}", name)]
         if numbers and not is_counted and not self.options.header_line:
             raise ValueError(
                 f"{line}: {numbers[0]} looks like a value, and not a column's name: pass --names if there is no "
@@ -210,61 +199,6 @@ class CsvConversion(Conversion[_Part, _Survey]):
         if len(names) > 1 and not names[0] and names[1] and "index" not in names:  # As pandas and R write row names.
             names[0] = "index"
         return _checked_names(names, line)
-
-    def _survey(self, part: _Part, values: pa.Array) -> _Column:
-        # One match over the joined column is several times faster than one for each cell. UTF-8 has no byte 0xFF.
-        joined = pc.binary_join(pa.ListArray.from_arrays([0, len(values)], values.view(pa.binary())), b"\xff")
-
-        def fits(pattern: str) -> bool:
-            return bool(pc.match_substring_regex(joined, rf"^{pattern}(?:\xff{pattern})*$")[0].as_py())
-
-        if fits(_cell("")):
-            return _Column()
-        for kind, pattern in self._patterns.items():
-            if fits(_cell(f"{pattern}|{_MARKERS}")):
-                kinds = set() if fits(_cell(_MARKERS)) else {kind}
-                return _Column(kinds, bool(kinds - {"bool"}), not fits(_cell(pattern)))
-
-        def first_text() -> tuple[Line, str]:
-            is_number = pc.match_substring_regex(values, f"^{_cell(self._patterns['float'] + '|' + _MARKERS)}$")
-            row = pc.index(is_number, False).as_py()
-            return part.line(row), values[row].as_py()
-
-        sample = [text for text in values[:_SAMPLE].to_pylist() if text]
-        numeric = sum(len(text) < 100 and bool(_NUMERIC_LOOK.fullmatch(text)) for text in sample)
-        return _Column({"text"}, 2 * numeric >= len(sample) > 0, first_text=first_text)
-
-    def _typed(self, name: str, texts: pa.Array) -> pa.Array:
-        kind = self._types[name]
-        if kind in ("text", "json"):
-            return texts
-        if kind != "bool" and name not in self.options.types and not self.options.decimal_comma:
-            try:
-                return self._numbers(name, texts)
-            except pa.ArrowInvalid:  # Some cell is empty, or padded.
-                pass
-        texts = pc.ascii_trim(texts, " \t")
-        is_missing = pc.is_in(texts, pa.array(_MISSING))
-        if kind == "bool":
-            return pc.if_else(is_missing, None, pc.is_in(texts, pa.array(_TRUE)))
-        texts = pc.if_else(is_missing, None, texts)
-        if self.options.decimal_comma:  # A point then groups thousands, and must not pass for a decimal mark.
-            texts = pc.replace_substring(pc.replace_substring(texts, ".", "'"), ",", ".")
-        if kind == "int" and name in self.options.types:
-            texts = pc.replace_substring_regex(texts, r"^\+?(-?[0-9]+)(?:\.0*)?$", r"\1")
-        return self._numbers(name, texts)
-
-    def _numbers(self, name: str, texts: pa.Array) -> pa.Array:
-        if self._types[name] == "int":
-            return texts.cast(pa.int64())
-        doubles = texts.cast(pa.float64()).to_numpy(zero_copy_only=False)
-        floats = self.narrow(name, doubles, lambda row: str(texts[row]))
-        return pa.array(floats, mask=texts.is_null().to_numpy(zero_copy_only=False) if texts.null_count else None)
-
-
-def _cell(pattern: str) -> str:
-    """A cell that is empty or matches, between any spaces."""
-    return rf"[ \t]*(?:{pattern})?[ \t]*"
 
 
 def _matched(pattern: bytes, data: bytes, start: int) -> int:
@@ -281,7 +215,7 @@ def _checked_names(names: list[str], line: Line) -> list[str]:
     return names
 
 
-def _read(part: _Part) -> tuple[list[pa.Array], int]:
+def _strings_in(part: _Part) -> tuple[list[pa.Array], int]:
     """Each column as strings, and how many rows of empty cells were left out."""
     columns = None if part.dialect.spaced else _read_with_arrow(part)
     if columns is None:
