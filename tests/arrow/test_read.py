@@ -308,20 +308,35 @@ def test_dense_arrays():
 def test_dense_arrays_pad_only_on_request():
     columns = {"n": [2**62 + 1, None], "ragged": [[1], [2, 3]], "steps": [[[1, 2], [3]], None], "s": [["a"], []]}
     for name, values in columns.items():
-        with pytest.raises(ValueError, match=f"column '{name}': .*fill="):
+        with pytest.raises(ValueError, match=f"column '{name}': .*(fill|missing)="):
             tfrfs.arrow.to_numpy(pa.table({name: values}))
     assert {
-        name: array.tolist() for name, array in tfrfs.arrow.to_numpy(pa.record_batch(columns), fill=-1).items()
+        name: array.tolist()
+        for name, array in tfrfs.arrow.to_numpy(pa.record_batch(columns), fill=-1, missing=-2).items()
     } == {
-        "n": [2**62 + 1, -1],
+        "n": [2**62 + 1, -2],
         "ragged": [[1, -1], [2, 3]],
-        "steps": [[[1, 2], [3, -1]], [[-1, -1], [-1, -1]]],
+        "steps": [[[1, 2], [3, -1]], [[-2, -2], [-2, -2]]],
         "s": [["a"], [""]],
     }
     with pytest.raises(ValueError, match="would become"):
-        tfrfs.arrow.to_numpy(pa.table({"x": pa.array([0.5, None], pa.float32())}), fill=123456789)
+        tfrfs.arrow.to_numpy(pa.table({"x": pa.array([0.5, None], pa.float32())}), missing=123456789)
     with pytest.raises(ValueError, match="does not fit"):
-        tfrfs.arrow.to_numpy(pa.table(columns), fill=float("nan"))
+        tfrfs.arrow.to_numpy(pa.table(columns), fill=float("nan"), missing=0)
+
+
+def test_padding_and_missing_values_are_chosen_apart_and_by_column():
+    table = pa.table({"label": [3, None], "tokens": [[1], [2, 3]], "name": [None, b"a"], "text": ["a", None]})
+    with pytest.raises(ValueError, match="'label': some records lack it"):
+        tfrfs.arrow.to_numpy(table, fill=0)
+    missing = {"label": -1, "name": b"?\0", "text": "none"}
+    with pytest.raises(ValueError, match="'tokens': its lists"):
+        tfrfs.arrow.to_numpy(table, fill={"label": 0}, missing=missing)
+    arrays = tfrfs.arrow.to_numpy(table, fill={"tokens": 0}, missing=missing)
+    assert [array.tolist() for array in arrays.values()] == [[3, -1], [[1, 0], [2, 3]], [b"?\0", b"a"], ["a", "none"]]
+    for wrong in ({"label": "0"}, {"name": "text"}):
+        with pytest.raises(ValueError, match="does not fit"):
+            tfrfs.arrow.to_numpy(table, fill=0, missing=missing | wrong)
 
 
 @pytest.mark.parametrize("missing", ["pyarrow", "numba"])

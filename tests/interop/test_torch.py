@@ -14,7 +14,8 @@ HERE = Path(__file__).parent
 
 
 def test_loaders():
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", HERE / "torch_cases.py"]
+    cases = HERE / "torch_cases.py", HERE / "loader_cases.py"
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *cases]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 

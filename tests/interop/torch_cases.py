@@ -213,3 +213,7 @@ def test_the_decoder_gives_tensors_through_workers(tmp_path):
     assert Decoder(columns=["tags"], fill=-1)(records)["tags"].tolist() == [[7, -1, -1], [7, 7, -1], [7, 7, 7]]
     with pytest.raises(ValueError, match="fill="):
         Decoder()(records)
+    unlabelled, schema = [tfrfs.encode({"label": 4}), *records], pa.schema({"label": pa.int64()})
+    with pytest.raises(ValueError, match=r"'label'.*missing="):
+        Decoder(schema, fill=0)(unlabelled)
+    assert Decoder(schema, missing={"label": -1})(unlabelled)["label"].tolist() == [4, -1, -1, -1]

@@ -12,22 +12,29 @@ from tfrfs.format.frames import Buffer
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from tfrfs.arrow.dense import ByColumn
+
 
 class Decoder:
     """Decode and collate a list of Examples in one step. Needs the extra `tfrfs[arrow]`.
 
     Use it as a loader's `collate_fn` or a dataset's `batch_transform`. It returns a dict with a tensor for each numeric
-    feature and a list for each other one. `schema` and `columns` are as for `tfrfs.arrow.decode`. Missing features and
-    lists of unequal lengths raise, unless `fill` gives the number to pad with. A field with `nullable=False` must be
-    in every record even then, so a misspelt name cannot pass for padding.
+    feature and a list for each other one. `schema` and `columns` are as for `tfrfs.arrow.decode`. Lists of unequal
+    lengths raise unless `fill` pads them, and a feature that a record lacks raises unless `missing` gives its value.
+    Each is one value for all features, or a dict by name.
     """
 
     def __init__(
-        self, schema: "pa.Schema | None" = None, *, columns: Sequence[str] | None = None, fill: float | None = None
+        self,
+        schema: "pa.Schema | None" = None,
+        *,
+        columns: Sequence[str] | None = None,
+        fill: "ByColumn" = None,
+        missing: "ByColumn" = None,
     ) -> None:
         from tfrfs import arrow
 
-        self._schema, self._columns, self._fill = schema, columns, fill
+        self._schema, self._columns, self._fill, self._missing = schema, columns, fill, missing
         # Load the kernels here, where forked workers inherit them, and not in each worker of each epoch.
         arrow.decode([encode({"ints": 0, "floats": 0.0, "bytes": b""})])
         arrow.decode([], schema=schema, columns=columns)
@@ -35,7 +42,8 @@ class Decoder:
     def __call__(self, records: Iterable[Buffer]) -> dict[str, Any]:
         from tfrfs import arrow
 
-        arrays = arrow.to_numpy(arrow.decode(records, schema=self._schema, columns=self._columns), fill=self._fill)
+        table = arrow.decode(records, schema=self._schema, columns=self._columns)
+        arrays = arrow.to_numpy(table, fill=self._fill, missing=self._missing)
         batch: dict[str, Any] = dict.fromkeys(arrays)
         for dtype in {array.dtype for array in arrays.values()}:
             alike = {name: array for name, array in arrays.items() if array.dtype == dtype}

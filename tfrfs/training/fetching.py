@@ -65,7 +65,7 @@ class Fetcher:
             if error.record is None or error.offset is None:  # The index itself is bad, and not a record.
                 raise
             if len(numbers) == 1:
-                return [CorruptError(error.url, error.record, error.offset, error.reason, lost=1)]
+                return [CorruptError(error.url, error.record, error.offset, error.reason)]
         halves = np.array_split(numbers.argsort(), 2)
         items = np.empty(len(numbers), object)
         for half in halves:
