@@ -23,6 +23,7 @@ from tfrfs.operations.edits import concat, remove, split
 from tfrfs.operations.indexing import build_index, export_dali_index, import_dali_index
 from tfrfs.operations.inspection import ShardInfo, info
 from tfrfs.operations.repair import repair
+from tfrfs.operations.shuffling import shuffle
 from tfrfs.operations.tfds_writing import write_tfds
 from tfrfs.operations.verification import verify
 from tfrfs.read.reader import Reader
@@ -67,6 +68,7 @@ __all__ = [
     "remove",
     "repair",
     "set_retry_policy",
+    "shuffle",
     "split",
     "verify",
     "write_tfds",
