@@ -13,6 +13,7 @@ from tfrfs.format.key_table import KeyTableBuilder
 from tfrfs.format.scan import Progress, scan, window_on
 from tfrfs.index.sidecar import fingerprint_of
 from tfrfs.storage.base import Source
+from tfrfs.storage.cache.store import checking
 from tfrfs.storage.fileobject import SourceFile
 
 LONGEST_RESTART_SPAN = 32 << 20
@@ -27,12 +28,13 @@ def index_by_scan(
 ) -> bytes:
     """Check every record and list it. Another tool's long gzip or zlib is left for `with_restart_points`."""
     anatomy, builder = Anatomy(), IndexBuilder(None, Layout.PLAIN)
-    for block in scan(source, max_record_size, anatomy=anatomy):
-        builder.add_block(block)
-        if keys:
-            keys.add_block(block)
-        if progress:
-            progress(len(block.data))
+    with checking(source):
+        for block in scan(source, max_record_size, anatomy=anatomy):
+            builder.add_block(block)
+            if keys:
+                keys.add_block(block)
+            if progress:
+                progress(len(block.data))
     if anatomy.codec:
         builder.codec, builder.layout = anatomy.codec, Layout.SEQUENTIAL
     fingerprint = fingerprint_of(source)

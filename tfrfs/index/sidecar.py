@@ -97,6 +97,9 @@ class Sidecar(NamedTuple):
             )
 
     def error(self, what: str, record: int | None = None, offset: int | None = None) -> BadIndexError:
+        """Either file may be at fault, so neither is left in a local cache."""
+        self.shard.discard_cached()
+        self.location.discard_cached()
         url = self.shard.url
         command = f"tfrfs index {shlex.quote(url)}" + f" --index {shlex.quote(self.location.url)}" * (
             not self.is_default
@@ -146,9 +149,10 @@ class StoredIndex(NamedTuple):
 
     def load(self) -> Index:
         """The key table is left unread."""
-        if self.summary.key and not self.data:
+        if not self.data:
             with contextlib.suppress(ConflictError), contextlib.closing(self.sidecar.location.open(self.info)) as file:
-                return self.sidecar.decode(b"".join(file.pieces(0, min(file.size, self.summary.keys_start))))
+                stop = min(file.size, self.summary.keys_start) if self.summary.key else None
+                return self.sidecar.decode(b"".join(file.pieces(0, stop)))
         return self.sidecar.decode(self.data or self.sidecar.location.get())
 
     def _names_this_shard(self) -> bool:

@@ -93,7 +93,11 @@ class Listing:
         entries = [
             entry
             for found in self._found
-            for entry in (entries_of(found.source, found.snapshot.shards) if found.snapshot else found.entries)
+            for entry in (
+                entries_of(self.resolver.locate(found.source), found.snapshot.shards)
+                if found.snapshot
+                else found.entries
+            )
         ]
         sidecars = sidecars_for([(entry.location, entry.name) for entry in entries], self._index, self.resolver)
         roots = [

@@ -25,12 +25,13 @@ from tfrfs.read.decoded import Decoded
 from tfrfs.read.keys import Keys
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.mapped import Mapped
-from tfrfs.read.seeker import Seeker
+from tfrfs.read.seeker import Seeker, cache_records
 from tfrfs.read.shard import Shard, ShardSequence
 from tfrfs.read.stream import Records, blocks_of_entries
 from tfrfs.read.subsets import Positions, long_runs, numbers_at, positions_of_runs
 from tfrfs.read.tfds import with_split
-from tfrfs.storage.resolve import Resolver, StorageOptions
+from tfrfs.storage.cache.folder import Cache
+from tfrfs.storage.resolve import Name, Resolver, StorageOptions
 
 _BATCH_RECORDS = 16384
 _BATCH_SIZE = 4 << 20
@@ -54,6 +55,8 @@ class Reader(Sequence[bytes]):
     memory. A reader can be shared by threads, pickled, and used after a fork. It reads each shard as it was on
     opening, and raises `ConflictError` if one is replaced. A dataset is read at `version`, by default the latest.
     Of a TFDS folder, the `split` is read, as in "train[:90%]", and no shard is opened before it is wanted.
+
+    `cache` is a local folder in which to keep what is read, up to `cache_size` bytes or half of the disk's free space.
     """
 
     def __init__(
@@ -64,10 +67,13 @@ class Reader(Sequence[bytes]):
         split: str | None = None,
         index: IndexOption = True,
         max_record_size: int | None = None,
+        cache: Name | None = None,
+        cache_size: int | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
-        resolver = Resolver(storage_options, filesystem)
+        self.cache = Cache.named(cache, cache_size)
+        resolver = Resolver(storage_options, filesystem, self.cache)
         self._shards = ShardSequence(Listing(with_split(src, split), resolver, index, max_record_size, version=version))
         self._positions: Positions = range(self._shards.count)
         self._split = split
@@ -168,6 +174,13 @@ class Reader(Sequence[bytes]):
         """Load the indexes that these records need, so that threads which go on to read them do not each do so."""
         if len(numbers := positions_in(indices, len(self))):
             self._plan(np.unique(numbers_at(self._positions, numbers)))
+
+    def prefetch(self, runs: Sequence[range], with_gaps: bool = False) -> None:
+        """Download runs of records to the cache in few requests, which `with_gaps` may span short gaps between runs."""
+        if self.cache and self._shards.is_remote:
+            self.load_indexes(run.start for run in runs)
+            wanted = (np.unique(numbers_at(self._positions, np.arange(run.start, run.stop))) for run in runs)
+            cache_records(itertools.chain.from_iterable(map(self._plan, wanted)), with_gaps)
 
     def __iter__(self) -> Iterator[bytes]:
         return Records.of(self.blocks())

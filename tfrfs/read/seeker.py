@@ -1,6 +1,7 @@
 """Checked records by number from one shard whose index is loaded."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -24,13 +25,14 @@ from tfrfs.format.index import Index
 from tfrfs.format.parser import bad_frame, too_large
 from tfrfs.format.scan import record_limit
 from tfrfs.index.sidecar import Sidecar
-from tfrfs.parallel import usable_cores
+from tfrfs.parallel import for_each, usable_cores
 from tfrfs.read.frame_access import ACCESS, Mismatch
 from tfrfs.read.partitions import Partition
 from tfrfs.storage.base import Source
 
 _NEAR = 128 << 10  # Fetching a gap of this size costs less than another request.
 _LARGEST_REQUEST = 4 << 20
+_CACHING_THREADS = 32
 _LARGE = 16 << 10  # Records of this size gain nothing from being gathered, which copies them twice.
 _HUGE = 48 << 10  # From this size, two more local reads cost less than copying a payload out of its frame.
 _FEW = 12  # Up to this many, single reads beat NumPy's cost per call.
@@ -71,11 +73,14 @@ class Seeker:
             raise self._unsound(number, frame)
         return payload
 
+    def file_ranges(self, numbers: Offsets) -> tuple[Offsets, Offsets]:
+        """Where the bytes that each of these records needs start and stop in the file."""
+        return self._access.file_ranges(self.index.offsets[numbers], self.index.offsets[numbers + 1])
+
     def plan(self, numbers: Offsets) -> list[Offsets]:
         """Split ascending record numbers into jobs for `take` that can run at once: remotely, one request each."""
         if self.remote:
-            offsets = self.index.offsets
-            return np.split(numbers, merge_ranges(*self._access.file_ranges(offsets[numbers], offsets[numbers + 1])))
+            return np.split(numbers, merge_ranges(*self.file_ranges(numbers)))
         if not self.is_parallel or len(numbers) < 4 * _FEW:
             return [numbers]
         return np.array_split(numbers, min(usable_cores(), len(numbers) // (2 * _FEW)))
@@ -154,6 +159,7 @@ class Seeker:
 
     def _explain(self, mismatch: Mismatch) -> TFRecordError:
         location = self.source.location
+        location.discard_cached()
         number = int(self.index.offsets.searchsorted(mismatch.offset, "right")) - 1
         if not mismatch.stale:
             return CorruptError(location.url, number, self._offsets[number], mismatch.reason)
@@ -163,12 +169,27 @@ class Seeker:
         return BadIndexError(location.url, reason, number, self._offsets[number])
 
 
-def merge_ranges(starts: Offsets, stops: Offsets) -> list[int]:
+def merge_ranges(starts: Offsets, stops: Offsets, near: int = _NEAR) -> list[int]:
     """Where to split ascending ranges so that each group is worth one request."""
     splits, opening, reach = [], starts.item(0), stops.item(0)
     for place, (start, stop) in enumerate(zip(starts.tolist(), stops.tolist(), strict=True)):
-        if start - reach > _NEAR or (stop > reach and stop - opening > _LARGEST_REQUEST):
+        if start - reach > near or (stop > reach and stop - opening > _LARGEST_REQUEST):
             splits.append(place)
             opening = start
         reach = stop
     return splits
+
+
+def cache_records(jobs: Iterable[tuple[Seeker, Offsets]], with_gaps: bool) -> None:
+    """Download what planned jobs would read to the local cache, merging the requests of those that touch."""
+    ranges: defaultdict[Source, list[tuple[int, int]]] = defaultdict(list)
+    for seeker, numbers in jobs:
+        starts, stops = seeker.file_ranges(numbers[[0, -1]])
+        ranges[seeker.source].append((starts.item(0), stops.item(1)))
+    requests = []
+    for source, found in ranges.items():
+        ascending = np.array(sorted(found))
+        groups = np.split(ascending, merge_ranges(ascending[:, 0], ascending[:, 1], _NEAR * with_gaps))
+        requests += [(source, group.min().item(), group.max().item()) for group in groups]
+    threads = min(_CACHING_THREADS, max((source.location.store.concurrency for source in ranges), default=1))
+    for_each(lambda request: request[0].cache_range(*request[1:]), requests, threads)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfrfs.errors import BadIndexError, ConflictError
+from tfrfs.errors import BadIndexError, ConflictError, CorruptError
 from tfrfs.format.codecs import Anatomy
 from tfrfs.format.frames import Block, stated_length
 from tfrfs.format.index import EDGE, Fingerprint, Index
@@ -24,7 +24,9 @@ from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import LISTINGS, not_as_logged, open_source
 from tfrfs.read.tfds import with_split
 from tfrfs.storage.base import FileInfo
-from tfrfs.storage.resolve import Resolver, StorageOptions
+from tfrfs.storage.cache.folder import Cache
+from tfrfs.storage.cache.store import checking
+from tfrfs.storage.resolve import Name, Resolver, StorageOptions
 
 _WORTH_HINTS = 2000
 _SHARDS_AHEAD = 16
@@ -43,6 +45,8 @@ def read(
     on_corrupt: OnCorrupt = None,
     max_record_size: int | None = None,
     index: IndexOption = True,
+    cache: Name | None = None,
+    cache_size: int | None = None,
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> Iterator[bytes]:
@@ -52,10 +56,11 @@ def read(
     passed to it instead, and reading resumes at the next valid record. An index, if there is one, serves only to
     go faster, to notice truncation and to step over damage exactly. A dataset is read at `version`, by default the
     latest. Of a TFDS folder, the `split` is read, as in "train[:90%]".
+
+    `cache` and `cache_size` are as for `Reader`.
     """
-    listing = Listing(
-        with_split(src, split), Resolver(storage_options, filesystem), index, max_record_size, version=version
-    )
+    resolver = Resolver(storage_options, filesystem, Cache.named(cache, cache_size))
+    listing = Listing(with_split(src, split), resolver, index, max_record_size, version=version)
     return Records.of(stream(listing, on_corrupt))
 
 
@@ -222,22 +227,30 @@ class ShardStream:
         reframe: bool = False,
     ) -> Generator[Block, None, None]:
         if (logged := self.entry.logged) and not self._is_as_logged(logged.summary.fingerprint):
+            self.source.location.discard_cached()
             if not on_corrupt:
                 raise not_as_logged(self.entry)
             on_corrupt(not_as_logged(self.entry))
+
+        def report(error: CorruptError) -> None:
+            assert on_corrupt is not None
+            discard_once()
+            on_corrupt(error)
+
+        discard_once = functools.cache(self.source.location.discard_cached)
         index, hints = (self.guide, None) if on_corrupt else (None, self._hints())
         limit, partition = self.entry.max_record_size, self.entry.partition
         blocks = scan(
             self.source,
             limit,
-            on_corrupt,
+            on_corrupt and report,
             index=index,
             known_cut=self._truncation,
             anatomy=anatomy,
             hints=hints,
             reframe=reframe,
         )
-        with contextlib.closing(self.source), contextlib.closing(blocks):
+        with contextlib.closing(self.source), contextlib.closing(blocks), checking(self.source):
             span = self.entry.span
             for block in span.cut(blocks, self.source.url, on_corrupt) if span else blocks:
                 block.partition = partition

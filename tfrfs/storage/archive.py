@@ -1,14 +1,19 @@
 """Tar and zip archives, whose members' names start with `./` when they were made from inside a folder."""
 
 import contextlib
+from collections.abc import Hashable
 from typing import Any
 
+from tfrfs.storage.base import FileInfo, Location
 from tfrfs.storage.renaming import RenamingStore
 
 
 class ArchiveStore(RenamingStore):
     def describe(self, path: str) -> dict[str, Any]:
         return super().describe(self._member(path))
+
+    def lasting_version(self, location: Location, info: FileInfo) -> Hashable:
+        return None  # A new archive may give a member its old size and time.
 
     def read_range(self, path: str, start: int, stop: int) -> bytes:
         return super().read_range(self._member(path), start, stop)

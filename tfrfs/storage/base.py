@@ -120,6 +120,9 @@ class Location:
                 return self.store.open(self, self.store.stat(self))
         return self.store.open(self, info or self.store.stat(self))
 
+    def discard_cached(self) -> None:
+        self.store.discard_cached(self)
+
     def get(self, info: FileInfo | None = None) -> bytes:
         with contextlib.closing(self.open(info)) as source:
             return b"".join(source.pieces())
@@ -167,6 +170,17 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def stat(self, location: Location) -> FileInfo:
         """Raises FileNotFoundError or IsADirectoryError."""
+
+    def stat_without_data(self, location: Location) -> FileInfo:
+        """`stat`, for a caller that has no use for the `head`."""
+        return self.stat(location)
+
+    def lasting_version(self, location: Location, info: FileInfo) -> Hashable:
+        """What tells this content from any other that the name has had or will have. None if nothing does."""
+        return info.version
+
+    def discard_cached(self, location: Location) -> None:  # noqa: B027
+        """Drop any local copy of a file that has failed a check, as the damage may have come on its way here."""
 
     @abc.abstractmethod
     def open(self, location: Location, info: FileInfo) -> "Source": ...
@@ -253,6 +267,8 @@ class Store(abc.ABC):
 class Source(abc.ABC):
     """One version of a file. Threads may share it, and a read never returns bytes of another version."""
 
+    has_ranges = True  # Otherwise every read starts at the file's first byte.
+
     is_known_whole = False  # Whether a read has shown that tfrfs wrote this very version, and so all of it.
 
     def __init__(self, location: Location, info: FileInfo) -> None:
@@ -298,6 +314,9 @@ class Source(abc.ABC):
         threads = min(_PIECES_IN_FLIGHT, self.location.store.concurrency)
         starts = range(start, stop, _PIECE)
         yield from ordered_map(lambda at: self.read(at, min(at + _PIECE, stop)), starts, threads, threads)
+
+    def cache_range(self, start: int, stop: int) -> None:  # noqa: B027
+        """Where there is a local cache, download what it lacks of this range."""
 
     def filler(self) -> Callable[[memoryview], int] | None:
         """A function that reads on into the space it is given, where that saves `pieces` a copy."""

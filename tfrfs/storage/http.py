@@ -3,7 +3,7 @@
 import contextlib
 import errno
 import io
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -33,6 +33,9 @@ class HttpStore(Store):
 
     def stat(self, location: Location) -> FileInfo:
         return retrying(self._stat, location)
+
+    def lasting_version(self, location: Location, info: FileInfo) -> Hashable:
+        return None if info.version == (None, None) else info.version
 
     def open(self, location: Location, info: FileInfo) -> Source:
         return (_RangedSource if info.head else _UnrangedSource)(self, location, info)
@@ -125,7 +128,7 @@ class _RangedSource(_HttpSource):
 
 
 class _UnrangedSource(_HttpSource):
-    """Every read starts at the file's first byte."""
+    has_ranges = False
 
     def read(self, start: int, stop: int) -> bytes:
         return b"".join(self.pieces(start, stop))

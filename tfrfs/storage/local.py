@@ -51,6 +51,9 @@ class LocalStore(Store):
         label = permissions.read_label(path) if path.endswith(".idx") else None
         return FileInfo(status.st_size, Version.of(status), label=label, inode=status.st_ino)
 
+    def lasting_version(self, location: Location, info: FileInfo) -> Hashable:
+        return info.version, info.inode, _status(location).st_ctime_ns  # A copy can set the other times.
+
     def open(self, location: Location, info: FileInfo) -> Source:
         if info.size is None:
             return StreamSource(location, open(location.path, "rb"), owned=True)

@@ -5,11 +5,13 @@ import inspect
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, Protocol, TypeAlias
 
 from tfrfs.errors import require
 from tfrfs.storage.base import Location, Store, redact
+from tfrfs.storage.cache.folder import Cache
+from tfrfs.storage.cache.store import LocalCacheStore
 from tfrfs.storage.fileobject import locate_file_object
 from tfrfs.storage.local import LocalStore
 
@@ -54,6 +56,8 @@ class Resolver:
 
     storage_options: StorageOptions = field(default=None, repr=False)
     filesystem: Any = field(default=None, repr=False)
+    cache: Cache | None = None
+    _cached_stores: dict[Store, Store] = field(default_factory=dict, repr=False)
     _stores: dict[int, tuple[Any, Store]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -63,8 +67,19 @@ class Resolver:
             self.filesystem = _as_fsspec(self.filesystem)
 
     def locate(self, target: Target) -> Location:
-        if isinstance(target, Location):
-            return target
+        location = target if isinstance(target, Location) else self._locate(target)
+        if not (self.cache and location.path) or isinstance(store := location.store, LocalCacheStore):
+            return location
+        return replace(location, store=self._cached_stores.setdefault(store, LocalCacheStore(store, self.cache)))
+
+    def locate_shard(self, dst: Target) -> Location:
+        """The place to write one shard."""
+        name = os.fspath(dst) if isinstance(dst, str | os.PathLike) else ""
+        if name.endswith("/") or re.search(r"\{shard[}:]", name):
+            raise ValueError(f"{redact(name)} names a folder or a pattern, and this writes one file")
+        return self.locate(dst)
+
+    def _locate(self, target: Name | IO[bytes] | Readable | Writable) -> Location:
         if not isinstance(target, str | os.PathLike):
             if not (hasattr(target, "read") or hasattr(target, "write")):
                 hint = "; wrap bytes in io.BytesIO" if isinstance(target, bytes | bytearray | memoryview) else ""
@@ -83,13 +98,6 @@ class Resolver:
         if protocol is None or (_family(protocol) == "file" and name.startswith(f"{protocol}:")):
             return _local(name, os.fspath(target))
         return self._by_url(name, protocol)
-
-    def locate_shard(self, dst: Target) -> Location:
-        """The place to write one shard."""
-        name = os.fspath(dst) if isinstance(dst, str | os.PathLike) else ""
-        if name.endswith("/") or re.search(r"\{shard[}:]", name):
-            raise ValueError(f"{redact(name)} names a folder or a pattern, and this writes one file")
-        return self.locate(dst)
 
     def _by_url(self, url: str, protocol: str) -> Location:
         import fsspec

@@ -72,6 +72,13 @@ class S3Store(BucketStore):
             raise IsADirectoryError(errno.EISDIR, "is a folder", location.url)
         return details.info
 
+    def stat_without_data(self, location: Location) -> FileInfo:
+        if _VERSION_QUERY not in location.name:
+            with self.statting(location), contextlib.suppress(PermissionError):  # A HEAD's refusal gives no reason.
+                if (info := _info_from(self.request("head_object", location.path))).size:
+                    return info
+        return self.stat(location)
+
     def describe(self, location: Location) -> Details:
         details = self._details(location.path)
         self.remember(location, details)
@@ -206,10 +213,7 @@ class S3Store(BucketStore):
             if error.errno != errno.ERANGE:  # An empty object has no first byte.
                 raise
             reply = self.request("head_object", path, VersionId=version_id)
-            reply["Size"] = reply["ContentLength"]
-        metadata = {key.lower(): value for key, value in reply.get("Metadata", {}).items()}
-        info = FileInfo(reply["Size"], reply["ETag"].strip('"'), reply.get("Body"), metadata.get(LABEL))
-        return Details(info, metadata, attributes_in(reply))
+        return Details(_info_from(reply), _metadata_in(reply), attributes_in(reply))
 
     def _stat_version(self, location: Location) -> FileInfo:
         path, _, version_id = location.path.rpartition(_VERSION_QUERY)
@@ -241,3 +245,13 @@ class S3Store(BucketStore):
 
 def _is_abandoned(path: str) -> bool:
     return bool((staged := _STAGED.search(path)) and not write_ids.is_running(staged[1]))
+
+
+def _info_from(reply: dict[str, Any]) -> FileInfo:
+    """From the reply to a HEAD, or to a GET of the first bytes."""
+    size = reply["Size"] if "Size" in reply else reply["ContentLength"]
+    return FileInfo(size, reply["ETag"].strip('"'), reply.get("Body"), _metadata_in(reply).get(LABEL))
+
+
+def _metadata_in(reply: dict[str, Any]) -> dict[str, str]:
+    return {key.lower(): value for key, value in reply.get("Metadata", {}).items()}

@@ -6,7 +6,7 @@ import glob
 import itertools
 import posixpath
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from fsspec.caching import BaseCache
@@ -77,6 +77,9 @@ class TreeStore(FsspecStore):
         if details["type"] == "directory":
             raise IsADirectoryError(errno.EISDIR, "is a folder", location.url)
         return self.info_from(details)
+
+    def lasting_version(self, location: Location, info: FileInfo) -> Hashable:
+        return None if info.version == (str(info.size),) else info.version
 
     def read(self, source: Source, start: int, stop: int) -> bytes:
         path, url = source.location.path, source.location.url

@@ -23,6 +23,15 @@ class WrapperStore(Store):
     def stat(self, location: Location) -> FileInfo:
         return self.inner.stat(self.unwrap(location))
 
+    def stat_without_data(self, location: Location) -> FileInfo:
+        return self.inner.stat_without_data(self.unwrap(location))
+
+    def lasting_version(self, location: Location, info: FileInfo) -> Hashable:
+        return self.inner.lasting_version(self.unwrap(location), info)
+
+    def discard_cached(self, location: Location) -> None:
+        self.inner.discard_cached(self.unwrap(location))
+
     def open(self, location: Location, info: FileInfo) -> Source:
         return self.inner.open(self.unwrap(location), info)
 

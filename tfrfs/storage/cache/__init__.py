@@ -1,0 +1,1 @@
+"""The local cache behind `cache=`. docs/format.md specifies its files."""
