@@ -57,6 +57,7 @@ class Reader(Sequence[bytes]):
     Of a TFDS folder, the `split` is read, as in "train[:90%]", and no shard is opened before it is wanted.
 
     `cache` is a local folder in which to keep what is read, up to `cache_size` bytes or half of the disk's free space.
+    With `allow_damage`, damage that opening finds raises only when that record is read.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class Reader(Sequence[bytes]):
         split: str | None = None,
         index: IndexOption = True,
         max_record_size: int | None = None,
+        allow_damage: bool = False,
         cache: Name | None = None,
         cache_size: int | None = None,
         storage_options: StorageOptions = None,
@@ -74,7 +76,8 @@ class Reader(Sequence[bytes]):
     ) -> None:
         self.cache = Cache.named(cache, cache_size)
         resolver = Resolver(storage_options, filesystem, self.cache)
-        self._shards = ShardSequence(Listing(with_split(src, split), resolver, index, max_record_size, version=version))
+        listing = Listing(with_split(src, split), resolver, index, max_record_size, version=version)
+        self._shards = ShardSequence(listing, allow_damage=allow_damage)
         self._positions: Positions = range(self._shards.count)
         self._split = split
         if split is not None:

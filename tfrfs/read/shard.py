@@ -13,6 +13,7 @@ from tfrfs.format.frames import Block
 from tfrfs.format.index import EDGE, Index, Summary
 from tfrfs.format.scan import Progress
 from tfrfs.index.building import index_by_scan, with_restart_points
+from tfrfs.index.past_damage import index_past_damage
 from tfrfs.index.sidecar import StoredIndex
 from tfrfs.parallel import for_each, lazy_property, ordered_map, usable_cores
 from tfrfs.read.listing import Entry, Listing
@@ -60,7 +61,7 @@ def cannot_seek(entry: Entry) -> OSError:
 class Shard:
     """One version of a file. `summary` describes that version: it comes from an index that fits, or from a scan."""
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, allow_damage: bool = False) -> None:
         """Reads three small ranges at most. If there is no `stored` index, `scan` must follow.
 
         A dataset's shard has its summary from the log, and is opened, and scanned if need be, when it is first read.
@@ -68,7 +69,7 @@ class Shard:
         """
         if entry.is_stream():
             raise cannot_seek(entry)
-        self.entry, self.url = entry, entry.location.url
+        self.entry, self.url, self._allow_damage = entry, entry.location.url, allow_damage
         self.first = 0
         self.seeker: Seeker | None = None
         self._scanned: bytes | None = None
@@ -113,7 +114,13 @@ class Shard:
         return self.__dict__ | {"seeker": None}
 
     def scan(self, progress: Progress = None) -> None:
-        self._keep(index_by_scan(self.source, self.entry.max_record_size, progress))
+        try:
+            index = index_by_scan(self.source, self.entry.max_record_size, progress)
+        except CorruptError:
+            if not self._allow_damage:
+                raise
+            index = index_past_damage(self.source, self.entry.max_record_size)
+        self._keep(index)
 
     def confirm_index(self, progress: Progress = None) -> bool:
         """Read the shard through if the index's label does not vouch for it. Return whether all was valid."""
@@ -189,16 +196,28 @@ class Shard:
         if reason := stored.truncation(self.source):
             index = stored.load()
             record = index.records_within(self.source.size)
-            raise CorruptError(self.url, record, index.offsets.item(record), reason)
-        if not stored.fits(self.source):
-            raise stored.sidecar.error(_STALE)
-        return stored
+            error = CorruptError(self.url, record, index.offsets.item(record), reason)
+            if not self._allow_damage:
+                raise error
+            warn(str(error))
+            return None
+        if stored.fits(self.source):
+            return stored
+        if self._allow_damage:
+            try:
+                index_by_scan(self.source, self.entry.max_record_size)
+            except CorruptError:  # So it is damage that changed its ends, and the index still fits if its size does.
+                return stored if self.source.size == stored.summary.fingerprint.size else None
+        raise stored.sidecar.error(_STALE)
 
 
 class ShardSequence:
     """The shards of one listing, numbered through. Keeps a bounded amount of their indexes loaded."""
 
-    def __init__(self, listing: Listing, progress: Progress = None, *, skip_streams: bool = False) -> None:
+    def __init__(
+        self, listing: Listing, progress: Progress = None, *, skip_streams: bool = False, allow_damage: bool = False
+    ) -> None:
+        self.allow_damage = allow_damage
         self.concurrency, self.snapshot = listing.concurrency, listing.snapshot
         self.snapshots = listing.snapshots
         self.closed = False
@@ -224,7 +243,7 @@ class ShardSequence:
 
     @lazy_property
     def all(self) -> list[Shard]:
-        return _numbered([Shard(entry) for entry in self._listing.entries])
+        return _numbered([Shard(entry, self.allow_damage) for entry in self._listing.entries])
 
     @lazy_property
     def ends(self) -> list[int]:
@@ -284,7 +303,8 @@ class ShardSequence:
         keys = [(place, entry.key) for place, entry in enumerate(entries)]
         pending = [(key, entry) for key, entry in zip(keys, entries, strict=True) if key not in ready]
         unsure: list[tuple[object, Shard]] = []
-        for key, shard in ordered_map(lambda job: (job[0], Shard(job[1])), pending, self.concurrency):
+        opened = ordered_map(lambda job: (job[0], Shard(job[1], self.allow_damage)), pending, self.concurrency)
+        for key, shard in opened:
             is_deferred = shard.entry.logged or shard.entry.span
             if is_deferred or (shard.stored and shard.stored.is_current(shard.source) is not False):
                 ready[key] = shard
