@@ -29,6 +29,7 @@ from tfrfs.operations.verification import verify
 from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read
 from tfrfs.storage.retry import RetryPolicy, set_retry_policy
+from tfrfs.training.mixing import mix
 from tfrfs.training.order import Order
 from tfrfs.write.sharded_writer import ShardedWriter
 from tfrfs.write.writer import Writer
@@ -64,6 +65,7 @@ __all__ = [
     "export_dali_index",
     "import_dali_index",
     "info",
+    "mix",
     "read",
     "remove",
     "repair",

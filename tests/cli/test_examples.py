@@ -175,3 +175,15 @@ def test_what_cannot_be_converted_is_named(tmp_path):
     for arguments in (["out-{shard}.parquet"], ["out.parquet", "--compression", "gzip"], ["out", "--scalars"]):
         run("convert", "mixed", *arguments, code=2)
     assert not list(tmp_path.glob("out*"))
+
+
+def test_cat_goes_on_past_damage_when_asked(tmp_path):
+    path, arguments = tmp_path / "damaged", ["cat", str(tmp_path / "damaged"), "--on-corrupt", "skip"]
+    with tfrfs.Writer(path) as writer:
+        writer.write_many([b"one", b"two", b"three"])
+    assert CliRunner().invoke(cli, arguments).exit_code == 0
+    path.write_bytes(path.read_bytes().replace(b"two", b"tw0"))
+    assert CliRunner().invoke(cli, arguments[:2]).exit_code == 1
+    result = CliRunner().invoke(cli, arguments)
+    assert [json.loads(line)["text"] for line in result.stdout.splitlines()] == ["one", "three"]
+    assert result.exit_code == 3 and "record 1" in result.stderr

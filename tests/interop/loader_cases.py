@@ -14,7 +14,6 @@ import tfrfs
 from tests.interop.torch_cases import NUMBERS, RECORDS, assert_fails, flat, numbers_of, path  # noqa: F401
 from tests.reference import write
 from tfrfs.torch import DataLoader, Dataset
-from tfrfs.training.mixing import mix
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 LOADERS = [DataLoader, torch.utils.data.DataLoader]
@@ -99,7 +98,7 @@ def test_the_same_layout_resumes_with_the_same_batches(path, shuffle):  # noqa: 
 
 @pytest.mark.parametrize("shuffle", ["global", "chunks"])
 def test_states_pass_between_loaders_layouts_and_batch_sizes(path, tmp_path, shuffle):  # noqa: F811
-    source = mix([path, write(tmp_path / "more", [b"%d" % number for number in range(301, 400)])])
+    source = tfrfs.mix([path, write(tmp_path / "more", [b"%d" % number for number in range(301, 400)])])
     seen, state = [], None
     for kind, world_size, workers, batch_size, steps in [
         (StatefulDataLoader, 2, 2, 8, 5),
@@ -169,7 +168,7 @@ def test_a_step_that_fails_is_tried_again_and_is_not_counted(path, tmp_path):  #
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_damage_keeps_ranks_in_step_and_exact_leaves_it_out(tmp_path, kind):
-    damaged = write(tmp_path / "data", [record.zfill(100) for record in RECORDS])
+    damaged = write(tmp_path / "data", [record.zfill(100) for record in RECORDS], index=kind is DataLoader)
     data = bytearray(damaged.read_bytes())
     for number in range(150, 160):
         data[116 * number + 50] ^= 1

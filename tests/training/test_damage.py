@@ -8,8 +8,7 @@ import pytest
 import tfrfs
 from tests.reference import framed, noise, write
 from tests.training.support import flat, steps_of
-from tfrfs import Order
-from tfrfs.training.mixing import mix
+from tfrfs import Order, mix
 
 RECORDS = noise(600, 100)
 FRAME = 116

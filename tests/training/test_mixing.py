@@ -10,8 +10,7 @@ import tfrfs
 from tests.reference import noise, write
 from tests.training.support import flat, read, steps_of
 from tests.training.test_order import SHUFFLES, TOTAL, Described, numbers, readers  # noqa: F401
-from tfrfs import Order
-from tfrfs.training.mixing import mix
+from tfrfs import Order, mix
 from tfrfs.training.weaving import Pattern
 
 

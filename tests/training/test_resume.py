@@ -11,8 +11,7 @@ import tfrfs
 from tests.reference import noise, write
 from tests.training.support import batches_of, flat, read, steps_of
 from tests.training.test_order import SHUFFLES, Described, numbers, readers  # noqa: F401
-from tfrfs import Order
-from tfrfs.training.mixing import mix
+from tfrfs import Order, mix
 
 LAYOUTS = st.fixed_dictionaries(
     {

@@ -12,7 +12,7 @@ from tfrfs.cli import console, options
 from tfrfs.cli.messages import MessageType
 from tfrfs.cli.printing import WIDEST, Printer, features_by_url, rows_in
 from tfrfs.dataset.api import Dataset
-from tfrfs.errors import printable, require
+from tfrfs.errors import CorruptError, printable, require
 from tfrfs.format.frames import Block
 from tfrfs.operations.tailing import follow_file, last_records
 from tfrfs.read.conditions import fitting_blocks, masks
@@ -81,18 +81,35 @@ def tail(src: Any, count: int, follow: bool, **reading: Any) -> None:
 @options.sources
 @options.versioned
 @options.where
+@click.option(
+    "--on-corrupt",
+    type=click.Choice(["stop", "skip"]),
+    default="stop",
+    show_default=True,
+    help="With skip, report damage, go on at the next valid record, and exit with 3.",
+)
 @showing
 @options.reading
-def cat(src: Any, where: str | None, **reading: Any) -> None:
+def cat(src: Any, where: str | None, on_corrupt: str, **reading: Any) -> None:
     """Print every record, decoded if it is an Example or SequenceExample."""
     printer, listing = _open(src, reading)
-    with contextlib.closing(stream(listing)) as blocks:
+    is_damaged = False
+
+    def skip(error: CorruptError) -> None:
+        nonlocal is_damaged
+        is_damaged = True
+        console.note(f"skipped {error}")
+
+    with contextlib.closing(stream(listing, skip if on_corrupt == "skip" else None)) as blocks:
         if where is None:
-            return printer.print(rows_in(blocks))
-        first = 0
-        for block, fits in masks(blocks, where):  # Each keeps its position in SRC as its label.
-            printer.print(itertools.compress(rows_in([block]), fits), map(str, first + fits.nonzero()[0]))
-            first += len(block)
+            printer.print(rows_in(blocks))
+        else:
+            first = 0
+            for block, fits in masks(blocks, where):  # Each keeps its position in SRC as its label.
+                printer.print(itertools.compress(rows_in([block]), fits), map(str, first + fits.nonzero()[0]))
+                first += len(block)
+    if is_damaged:
+        sys.exit(console.DATA_LOST)
 
 
 @click.command()

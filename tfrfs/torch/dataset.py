@@ -70,7 +70,7 @@ class Dataset(IterableDataset[Any]):
         self._found: tuple[int, int] | None = None
         self._transform, self._batch_transform, self._drop_last = transform, batch_transform, drop_last
         self._batch_size = None if batch_size is None else integer("batch_size", batch_size, least=1)
-        source = src if isinstance(src, Mix) else reader_of(src, **options)
+        source = src if isinstance(src, Mix) else reader_of(src, **{"allow_damage": bool(on_corrupt), **options})
         self.order = Order(
             source, shuffle=shuffle, seed=seed, exact=exact, buffer_size=buffer_size, on_corrupt=on_corrupt
         )
