@@ -5,6 +5,7 @@ import itertools
 import re
 import sys
 from collections import Counter, deque
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -180,6 +181,7 @@ def _by_key(
 ) -> list[tuple[int, bytes]]:
     """The position and record for each value. One of digits is an int, or else is text."""
     forms = [[int(text), text] if re.fullmatch(r"-?[0-9]{1,19}", text) else [text] for text in texts]
+    last: Callable[[Any], tuple[int, bytes] | None]
     if is_stream:
         wanted = [form for each in forms for form in each]
         last = last_in_stream(read_blocks(src, **reading), feature, wanted).get

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tfrfs.dataset.committing import Committer, Outcome, Proposal, digest
-from tfrfs.dataset.keys import KEY, catalog_version, key_at
+from tfrfs.dataset.keys import KEY, catalog_version, is_catalog_due, key_at
 from tfrfs.dataset.staging import ShardName, StagedShards, Staging
 from tfrfs.errors import BadIndexError, ConflictError, MissingShardError, TFRecordError
 from tfrfs.features import Features

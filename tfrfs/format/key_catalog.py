@@ -1,6 +1,5 @@
 """Which of many shards may hold a key, and where, by the key's hash. docs/format.md has the bytes."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -94,18 +93,19 @@ def index_of_one(entry: Any, summary: Summary) -> Index:
     """An index whose only record is the entry's, so that it can be read without the shard's whole index."""
     _, _, start, size, crc, raw_size, skip, length = entry.item()
     stored, crcs, nothing = np.array([start, start + size]), np.array([crc], np.uint32), np.zeros(1, np.int64)
-    plain = Index(summary, stored, crcs, nothing, nothing, crcs[:0], b"", nothing, b"")
     if summary.layout is Layout.PLAIN:
-        return plain
-    chunk = {"chunk_starts": stored, "chunk_offsets": np.array([0, raw_size]), "chunk_crcs": crcs}
-    return dataclasses.replace(plain, offsets=np.array([skip, skip + length]), record_crcs=None, **chunk)
+        return Index(summary, stored, crcs, nothing, nothing, crcs[:0], b"", nothing, b"")
+    return Index(
+        summary, np.array([skip, skip + length]), None, stored, np.array([0, raw_size]), crcs, b"", nothing, b""
+    )
 
 
 def encode_catalog(feature: str, shards: Iterable[tuple[Member, Entries]]) -> Iterator[bytes]:
     """Holds one shard's entries, or one slice of all of them, at a time."""
 
     def pages() -> Iterator[bytes]:
-        members, cuts, total = [], [], 0
+        members: list[Member] = []
+        cuts, total = [], 0
         with tempfile.SpooledTemporaryFile(IN_MEMORY) as waiting:
             for member, entries in shards:
                 entries["shard"] = len(members)

@@ -90,7 +90,8 @@ class KeysByNumber:
         """Numbered from `start`."""
         numbers = start + np.flatnonzero(self._lengths[start:stop])
         spans, text = zip(self._starts[numbers].tolist(), self._lengths[numbers].tolist(), strict=True), self._text
-        return Rows([bytes(text[at : at + length]) for at, length in spans], numbers - start, self._sizes[numbers])
+        keys = [bytes(text[at : at + length]) for at, length in spans]
+        return Rows(keys, numbers - start, self._sizes[numbers].astype(np.int64))
 
 
 class KeyTableBuilder:
@@ -133,8 +134,9 @@ class KeyTableBuilder:
         keys = [key for rows in pending for key in rows.keys]
         numbers, sizes = (np.concatenate([rows[column] for rows in pending] or [[]]) for column in (1, 2))
         order = sorted(range(len(keys)), key=keys.__getitem__)
-        pages = (order[first : first + _PAGE_ROWS] for first in range(0, len(keys), _PAGE_ROWS))
-        self._runs.append(_encode_table(Rows([keys[n] for n in page], numbers[page], sizes[page]) for page in pages))
+        keys, places = list(map(keys.__getitem__, order)), np.fromiter(order, np.int64, len(order))
+        pages = (slice(first, first + _PAGE_ROWS) for first in range(0, len(keys), _PAGE_ROWS))
+        self._runs.append(_encode_table(Rows(keys[at], numbers[places[at]], sizes[places[at]]) for at in pages))
 
 
 def rows_of(pages: Iterable[Rows], first: int = 0) -> Iterator[Row]:

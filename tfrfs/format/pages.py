@@ -58,9 +58,9 @@ class Pages:
     def of(cls, data: bytes | mmap.mmap) -> Self:
         return cls(lambda start, stop: data[start:stop], len(data))
 
-    def hold(self, most: int) -> None:
-        """Read all pages now, unless that is over `most` bytes."""
-        if self._held[0] and self.size <= most:
+    def hold(self) -> None:
+        """Read all pages now."""
+        if self._held[0]:
             self._held = 0, self._read(0, self.size)
 
     def page(self, number: int) -> bytes:

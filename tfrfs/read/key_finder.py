@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import itertools
 import mmap
 import tempfile
 from collections import defaultdict
@@ -26,7 +27,7 @@ from tfrfs.format.key_table import KeyTable, KeyTableBuilder, Row, rows_of
 from tfrfs.format.key_values import KeyRule, Rows, key_of
 from tfrfs.format.pages import Pages
 from tfrfs.index.keys import UNCATALOGUED, catalogs_in, key_pages, key_reader
-from tfrfs.parallel import lazy_property, ordered_map
+from tfrfs.parallel import for_each, lazy_property, ordered_map
 from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import Shard, ShardSequence
 from tfrfs.storage.base import FileInfo
@@ -150,7 +151,7 @@ class KeyFinder:
         return _catalogs_for([part.shard for part in self._parts if part.shard and not part.scanned], self._feature)
 
     def _route(self, stored: list[Catalog]) -> _Routes:
-        """Only the largest catalog or table stays where it is, so that a look-up reads one page."""
+        """All but the largest catalog or table are fetched whole if they fit, so that a look-up reads one page."""
         waiting, catalogs = defaultdict(list), []
         for part in self._parts:
             waiting[digest_of(part.shard.summary) if part.shard and not part.scanned else None].append(part)
@@ -165,9 +166,10 @@ class KeyFinder:
         for part in others if len(others) + len(pages) > 1 else ():
             with self._explaining(part):
                 pages.append(self._table(part).stored)
-        for each in sorted(pages, key=lambda each: each.size)[:-1] if self._shards.is_remote else ():
-            with contextlib.suppress(ConflictError, FileNotFoundError):
-                each.hold(IN_MEMORY)
+        smaller = sorted(pages, key=lambda each: each.size)[:-1] if self._shards.is_remote else []
+        totals = itertools.accumulate(each.size for each in smaller)
+        with contextlib.suppress(ConflictError, FileNotFoundError):
+            for_each(Pages.hold, itertools.compress(smaller, (total <= IN_MEMORY for total in totals)), self._threads)
         return _Routes(list(catalogs), others)
 
     def _catalog_of(self, parts: list[_Part]) -> Catalog:

@@ -1,5 +1,6 @@
 """Records by key."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from operator import itemgetter
@@ -75,8 +76,11 @@ class Keys(Mapping[int | str | bytes, bytes]):
         found = self._find_all(asked)
         if None in found:
             raise KeyError(asked[found.index(None)])
-        records = iter(self._reader.take([each for each in found if isinstance(each, int)]))
-        return [each if isinstance(each, bytes) else next(records) for each in found]
+        records = self._reader.take(positions := [each for each in found if isinstance(each, int)])
+        if len(positions) == len(found):
+            return records
+        unread = iter(records)
+        return [each if isinstance(each, bytes) else next(unread) for each in found]
 
     def positions(self, key: Any) -> list[int]:
         """The positions in the reader of all records with this key, ascending. Reads no record."""
@@ -107,25 +111,22 @@ class Keys(Mapping[int | str | bytes, bytes]):
         return (row for _, equal in itertools.groupby(kept, itemgetter(0)) for row in sorted(equal))
 
     def _find_all(self, keys: list[Any]) -> list[int | bytes | None]:
-        if not self._shards.is_remote or not keys:
+        if not self._shards.is_remote:
             self._count_searches(len(keys))
-            loaded = self._loaded.get
-            return [
-                position if type(key) in (int, bytes) and (position := loaded(key)) is not None else self._find(key)
-                for key in keys
-            ]
-        # Neighbours go to one thread, which then reads their page once. The first key opens what all need.
-        first, *others = sorted({encoded: key for key in keys if (encoded := encode_key(key))}.items()) or [(b"", None)]
-        size = 1 + len(others) // (2 * self._shards.concurrency)
-        groups = [others[start : start + size] for start in range(0, len(others), size)]
-        found = {first[0]: self._find(first[1], may_read=True)}
-        for some in ordered_map(
-            lambda group: {encoded: self._find(key, may_read=True) for encoded, key in group},
-            groups,
-            self._shards.concurrency,
-        ):
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                return [self._loaded[key.encode() if type(key) is str else key] for key in keys]
+        encoded = list(map(encode_key, keys))
+        distinct = sorted(dict(filter(itemgetter(0), zip(encoded, keys, strict=True))).items())
+
+        def search(group: list[tuple[bytes | None, Any]]) -> dict[bytes | None, int | bytes | None]:
+            return {name: self._find(key, may_read=self._shards.is_remote) for name, key in group}
+
+        # The first key opens what all need. Neighbours go to one thread, which then reads their page once.
+        found, threads = search(distinct[:1]), self._shards.concurrency if self._shards.is_remote else 1
+        size = 1 + len(distinct) // (2 * threads)
+        for some in ordered_map(search, (distinct[at : at + size] for at in range(1, len(distinct), size)), threads):
             found |= some
-        return [found.get(encode_key(key) or b"") for key in keys]
+        return list(map(found.get, encoded))
 
     def _find(self, key: Any, may_read: bool = False) -> int | bytes | None:
         """The position of the key's record. Or, if it `may_read`, perhaps the record."""

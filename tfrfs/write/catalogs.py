@@ -6,6 +6,7 @@ requests, and is never wrong.
 
 import contextlib
 import hashlib
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Set
 
@@ -19,6 +20,9 @@ from tfrfs.storage.base import Location, Traits, after_publishing
 
 _GROWTH = 8  # A new catalog takes in those up to this many times its size, so a folder has few.
 _BYTES_PER_KEY = 100
+
+MANY_KEYS = 10_000
+_MOST_FOR_FEW_KEYS = 256  # Shards. A small write, as in a web request, does not wait to read more indexes.
 
 
 def update_catalogs(
@@ -62,10 +66,13 @@ def _update(folder: Location, names: set[str], gone: set[str], live: Set[Locatio
     if len(names) <= UNCATALOGUED or len(indexes := _indexes(folder, names)) <= UNCATALOGUED:
         return
     features, absorbed = {stored.summary.key for stored in indexes}, []
+    most = math.inf if sum(stored.summary.records for stored in indexes) >= MANY_KEYS else _MOST_FOR_FEW_KEYS
     for location, catalog in sorted(kept.items(), key=lambda item: item[1].records):
-        if catalog.feature in features and catalog.records <= _GROWTH * sum(each.summary.records for each in indexes):
-            indexes += _indexes(folder, inherited(catalog) - names)
-            names |= inherited(catalog)
+        more, records = inherited(catalog) - names, sum(stored.summary.records for stored in indexes)
+        is_small = catalog.records <= _GROWTH * records and len(names) + len(more) <= most
+        if catalog.feature in features and (is_small or not more):
+            indexes += _indexes(folder, more)
+            names |= more
             absorbed.append(location)
     groups: dict[Hashable, list[StoredIndex]] = defaultdict(list)
     for stored in indexes:  # Each catalog is as private as all of its shards.
