@@ -86,6 +86,10 @@ CONDITIONS = {
     "array_contains(tags, 4)": lambda n: n % 5 == 4 and n % 3,
     "day = 2 or day = '0'": lambda n: n // 200 != 1,
     "day in (1) and day < 10": lambda n: n // 200 == 1,
+    r"name rlike '\D\d$'": lambda n: n < 10,
+    "(id == 1) | (id > 5) & (id < 7)": lambda n: n in (1, 6),
+    "size(tags) = 0": lambda n: n % 3 == 0,
+    "not array_contains(tags, 4)": lambda n: n % 5 != 4 or n % 3 == 0,
     "1 = 1": lambda n: True,
 }
 
@@ -113,6 +117,7 @@ def test_where_takes_functions_and_pyarrow_expressions_and_nests(reader):
         ("id in (1, '1')", "does not fit"),
         ("id", "true or false"),
         ("1 < id < 5", "does not fit"),
+        ("id between symmetric 5 and 1", "not a condition"),
         ("id = null", "not a condition"),
         ("id = ", "not a condition"),
         ("", "not a condition"),

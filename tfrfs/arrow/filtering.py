@@ -47,7 +47,8 @@ class Expression:
         try:
             if len(text) > _LONGEST:
                 raise ValueError(f"it has over {_LONGEST:,} characters")
-            self._evaluate = self._compile(sqlglot.condition(text, dialect="spark"))
+            # Spark would drop a backslash in quotes, and so change a regular expression in silence.
+            self._evaluate = self._compile(sqlglot.condition(text.replace("\\", "\\\\"), dialect="spark"))
         except (sqlglot.errors.SqlglotError, RecursionError, ValueError) as error:
             details = getattr(error, "errors", None)
             place = f"it does not parse near {details[0]['highlight']!r}" if details else str(error)
@@ -86,13 +87,13 @@ class Expression:
                 return self._apply(pc.negate_checked, node.this)
             case "Not":
                 return self._apply(_negated, node.this)
-            case "And" | "Or":
-                join = pc.and_kleene if kind == "And" else pc.or_kleene
+            case "And" | "Or" | "BitwiseAnd" | "BitwiseOr":
+                join = pc.and_kleene if kind.endswith("And") else pc.or_kleene
                 return self._apply(lambda *each: functools.reduce(join, map(_as_bool, each)), *node.flatten())
             case "Is" if isinstance(node.expression, sqlglot.exp.Null):
                 is_name = isinstance(node.this, sqlglot.exp.Column)
                 return self._apply(pc.is_null, self._lists(node.this) if is_name else node.this)
-            case "Between":
+            case "Between" if not node.args.get("symmetric"):
                 low, high = sqlglot.exp.GTE, sqlglot.exp.LTE
                 ends = (
                     bound(this=node.this, expression=node.args[end]) for bound, end in ((low, "low"), (high, "high"))
@@ -105,7 +106,7 @@ class Expression:
             case "Div":
                 return self._apply(_quotient, node.this, node.expression)
             case "ArraySize":
-                return self._apply(pc.list_value_length, self._lists(node.this))
+                return self._apply(_sizes, self._lists(node.this))
             case "ArrayContains":
                 return self._apply(functools.partial(_any_is, _required(node.expression)), self._lists(node.this))
             case _ if kind in _COMPARISONS:
@@ -173,9 +174,14 @@ def _all_values(name: str, scan: Scan) -> pa.Array:
     return pa.nulls(records, pa.list_(pa.null())) if text is None else pa.repeat(pa.scalar([text]), records)
 
 
+def _sizes(lists: pa.Array) -> pa.Array:
+    """A bare empty list is stored as a feature with no kind, which is null here, so null counts as empty."""
+    return pc.list_value_length(lists).fill_null(0).cast(pa.int64())
+
+
 def _single_values(name: str, scan: Scan) -> pa.Array:
     lists = _all_values(name, scan)
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    lengths = _sizes(lists).to_numpy()
     if lengths.max() > 1:
         reason = f"has {lengths.max():,} values, where a comparison needs one: use size() or array_contains()"
         raise ExampleError(reason, scan.start.url, scan.start.record + int(lengths.argmax()), name)
@@ -208,15 +214,15 @@ def _is_in(constants: list[pa.Scalar], values: Any) -> Any:
     _call("equal", values[:1] if isinstance(values, pa.Array) else values, constants[0])  # Arrow would cast any type.
     values = _alike(values, constants[0])
     known = pa.array([_alike(constant, values).as_py() for constant in constants])
+    values = values.cast(pa.float64()) if values.type == pa.float32() else values  # Or else ints would be rounded.
     return pc.if_else(pc.is_null(values), None, pc.is_in(values, known))
 
 
 def _any_is(constant: pa.Scalar, lists: pa.Array) -> Any:
-    if (equal := _call("equal", lists.flatten(), constant)).type == pa.null():
-        return equal
     found = np.zeros(len(lists), bool)
-    found[pc.list_parent_indices(lists).filter(equal).to_numpy()] = True
-    return pa.array(found, mask=lists.is_null().to_numpy(zero_copy_only=False))
+    if (equal := _call("equal", lists.flatten(), constant)).type != pa.null():
+        found[pc.list_parent_indices(lists).filter(equal).to_numpy()] = True
+    return pa.array(found)
 
 
 def _test_text(test: Callable[..., Any], pattern: bytes, values: Any) -> Any:
