@@ -69,7 +69,7 @@ def test_an_index_that_is_lost_is_scanned_and_one_built_later_is_used(local, mon
 def test_a_key_costs_two_requests_and_none_for_each_shard(strict_s3, watched, compression):
     dataset = tfrfs.Dataset(strict_s3.root, **strict_s3.kw)
     add(dataset, rows(40_000), key="id", max_records=1000, compression=compression)
-    for first in range(40_000, 40_070, 10):
+    for first in range(40_000, 40_090, 10):
         add(dataset, rows(first, first + 10))
     assert sum(name.endswith(".keys") for name in stored_files(strict_s3)) == 2
     proxy, seen = watched(strict_s3)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tfrfs.dataset.committing import Committer, Outcome, Proposal, digest
-from tfrfs.dataset.keys import KEY, catalog_version, is_catalog_due, key_at
+from tfrfs.dataset.keys import KEY, catalog_additions, key_at
 from tfrfs.dataset.staging import ShardName, StagedShards, Staging
 from tfrfs.errors import BadIndexError, ConflictError, MissingShardError, TFRecordError
 from tfrfs.features import Features
@@ -147,7 +147,7 @@ def commit_shards(
         with after_publishing(log.root, "but a second copy is left for `vacuum`"):
             staging.discard(staged() - set(log.body(outcome.header.version).added))
     if staging.key and not outcome.is_duplicate:
-        catalog_version(log, outcome.header.version)
+        catalog_additions(log, outcome.header, len(shards))
     return outcome
 
 
