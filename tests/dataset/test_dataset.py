@@ -169,7 +169,7 @@ def test_misuse(dataset, call, kind):
 
 
 def test_the_longest_id_is_kept_as_text(dataset):
-    id = '../"\n' + "x" * 500
+    id = '../"\n' + "x" * 391
     assert [add(dataset, A, id=id).is_duplicate for _ in range(2)] == [False, True]
     assert [each.id for each in dataset.history(last=5)] == [id]
 

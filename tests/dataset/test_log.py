@@ -9,6 +9,7 @@ from crc32c import crc32c
 
 import tfrfs
 from tests.dataset.support import add, batch, stored_files
+from tests.storage.test_http import serving
 
 GOLDEN = Path(__file__).parents[1] / "golden/dataset/v1"
 ADOPTED, A, B = batch("adopted"), batch("a"), batch("b")
@@ -37,6 +38,11 @@ def test_the_golden_dataset_reads_and_takes_commits(golden):
         followed = [record for _, records in dataset.follow(timeout=0) for record in records]
     assert followed == kept + batch("c", 9)
     assert (add(dataset, A, id="upload-a").version, add(dataset, A).version) == (2, 18)
+
+
+def test_a_dataset_reads_over_http(golden):
+    with serving(golden.parent) as server:
+        assert list(tfrfs.Reader(f"{server.url}/set")) == list(tfrfs.read(golden))
 
 
 def test_the_format_page_is_enough_to_replay_a_log(golden):

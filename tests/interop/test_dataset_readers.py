@@ -1,5 +1,7 @@
 """Versioned datasets on real servers, and under the frameworks that read them."""
 
+import pickle
+
 import pytest
 
 import tfrfs
@@ -30,3 +32,25 @@ def test_tensorflow_reads_any_version_and_its_export(tmp_path, compression):
     dataset.export(tmp_path / "out/part-{shard}", 3)
     assert read(sorted(tf.io.gfile.glob(f"{tmp_path}/out/part-*"))) == kept
     assert not [name for depth in range(1, 4) for name in tf.io.gfile.glob(f"{tmp_path}/set{'/*' * depth}.tfrecord*")]
+
+
+def test_sparks_tasks_read_the_version_that_was_planned(tmp_path):
+    from tfrfs.spark.options import Options
+    from tfrfs.spark.reading import ReadJob
+    from tfrfs.spark.session import Session
+
+    def plan(**options):
+        job = ReadJob(Options.parse({"path": tmp_path, **options}, writing=False), Session(2, 1 << 27, {}, None))
+        return pickle.loads(pickle.dumps(job.plan(job.infer_schema())))
+
+    def numbers(read, splits):
+        return [number for split in splits for rows in read(split) for number in rows["n"].to_pylist()]
+
+    dataset = tfrfs.Dataset(tmp_path)
+    for start in (0, 3000):
+        add(dataset, [tfrfs.encode({"n": number, "pad": bytes(1000)}) for number in range(start, start + 3000)])
+    planned = plan()
+    dataset.remove([0])
+    assert numbers(*planned) == list(range(6000)) and numbers(*plan()) == list(range(1, 6000))
+    first = plan(version=1)
+    assert len(first[1]) == 2 and numbers(*first) == list(range(3000))

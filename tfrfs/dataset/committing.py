@@ -20,7 +20,7 @@ from tfrfs.write.commit import put_new
 
 _RECENT = 16  # How many commits' ids an entry vouches for.
 _SHORT = 8  # Hex digits for each.
-_LONGEST_ID = 512  # As JSON. The header then fits the bytes that come with a stat.
+_LONGEST_ID = 400  # As JSON. The header then fits the bytes that come with a stat.
 _MOST_METADATA = 16 << 20
 _LONGEST_WAIT = 1
 _jitter = random.SystemRandom()

@@ -95,7 +95,7 @@ class Vacuum:
         foreign += self._clear_side_folders(retired)
         # What was staged after the last rewrite holds nothing that had been removed by then.
         pending = {name for name in [*unused, *self._abort_uploads()] if name.since < latest.rewritten}
-        self._drop_checkpoints()
+        self._tidy_log(is_committed=bool(doomed))
         return VacuumReport(
             [shard.url for shard in shards],
             [root.below(path).url for path in sorted(retained)],
@@ -158,9 +158,11 @@ class Vacuum:
                 left += files if is_running(write_id) or not side.clear(write_id) else ()
         return left
 
-    def _drop_checkpoints(self) -> None:
-        """Those of rewrites list a whole version each."""
-        version = self._oldest
+    def _tidy_log(self, is_committed: bool) -> None:
+        """Drop the entries that dead writers staged, and the checkpoints that list the whole of an expired version."""
+        for write_id, files in SideFolder(self._log.entry_at(1).beside()).staged.items():
+            for_each(self._root.store.remove, files if is_running(write_id) is False else (), 1)
+        version = self._oldest if is_committed else 0
         while version > self._latest.oldest and (version := self._log.header(version - 1).rewritten):
             self._root.store.remove(self._log.checkpoint_at(version))
 
