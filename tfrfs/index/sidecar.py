@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 from tfrfs.errors import BadIndexError, ConflictError
 from tfrfs.format.index import MAGIC, Fingerprint, Index, MalformedIndex, Summary
-from tfrfs.storage.base import SIDE_FOLDER, FileInfo, Location, Source, Store
+from tfrfs.storage.base import DATASET_FOLDER, SIDE_FOLDER, FileInfo, Location, Source, Store
 from tfrfs.storage.resolve import Resolver, Target
 
 IndexOption: TypeAlias = bool | Target
@@ -167,7 +167,7 @@ def sidecars_for(
     if index is False or index is None or not shards:
         return [None] * len(shards)
     if index is True:
-        return [Sidecar.default(shard) if shard.store.has_sidecar(shard) else None for shard, _ in shards]
+        return [_usual_sidecar(shard) for shard, _ in shards]
     place = resolver.locate(index)
     if not place.path or not _is_folder(place, index):
         if len(shards) != 1:
@@ -181,6 +181,12 @@ def sidecars_for(
             advice = "open their common folder"
             raise ValueError(f"{place.url} cannot hold an index for each shard named {name!r}: {advice}")
     return [Sidecar(shard, place.below(f"{name}.idx")) for shard, name in named]
+
+
+def _usual_sidecar(shard: Location) -> Sidecar | None:
+    if f"/{DATASET_FOLDER}/" in shard.path:  # A regular file, so the thousands of a version need no stat.
+        return Sidecar(shard, index_beside(shard))
+    return Sidecar.default(shard) if shard.store.has_sidecar(shard) else None
 
 
 def index_beside(shard: Location) -> Location:

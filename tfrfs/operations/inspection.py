@@ -11,6 +11,7 @@ from tfrfs.format.index import Summary
 from tfrfs.format.scan import Progress
 from tfrfs.index.building import wants_restart_points
 from tfrfs.index.sidecar import IndexOption
+from tfrfs.parallel import ordered_map
 from tfrfs.read import shard_names
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import ShardSequence
@@ -62,7 +63,8 @@ def info(
     listing = Listing(src, Resolver(storage_options, filesystem), index, max_record_size)
     shards = ShardSequence(listing, progress, skip_streams=True)
     shards.summarize()
-    files = (describe(shard.url, shard.summary, indexed=bool(shard.stored)) for shard in shards.all)
+    threads = listing.concurrency if shards.snapshots else 1  # A dataset's shards are not open yet.
+    files = ordered_map(lambda shard: describe(shard.url, shard.summary, bool(shard.stored)), shards.all, threads)
     return ShardInfos(
         (_describe_stream(e, progress) if e.is_stream() else next(files) for e in listing.entries), listing
     )

@@ -19,7 +19,7 @@ from tfrfs.read.log_entries import LoggedShard
 from tfrfs.read.partitions import Partition
 from tfrfs.read.tfds import INFO_FILE, Span, TfdsFolder, TfdsSplit, refuse_joined_splits
 from tfrfs.storage.base import FileInfo, Location
-from tfrfs.storage.search import Search, is_listable_folder, search, stat_file
+from tfrfs.storage.search import Search, is_listable_folder, is_pattern, search, stat_file
 
 _SPEC = re.compile(r"(.*)@0*([1-9]\d{0,6})(\.[^/@]*)?", re.DOTALL)
 
@@ -84,24 +84,28 @@ def find(source: Located, suffix: str) -> Found:
         return Found(source, [Entry(source, None)])
     if info := stat_file(source):
         return Found(source, [Entry(source, info)])
-    if not glob.has_magic(source.path) or is_listable_folder(source):
-        with contextlib.suppress(PermissionError):  # A search then says what is wrong.
-            if snapshot := Snapshot.find(source):
-                return Found(snapshot.log.root, snapshot=snapshot)
     found = Found(source)
     try:
         spec = _SPEC.fullmatch(source.path)
         if spec and not is_listable_folder(source):
             _find_numbered(found, spec[1], int(spec[2]), spec[3] or "")
+        elif (is_folder := not is_pattern(source)) and (snapshot := _dataset_at(source)):
+            return Found(snapshot.log.root, snapshot=snapshot)
         else:
-            _find_by_search(found, suffix)
+            _find_by_search(found, suffix, is_folder)
     except (FileNotFoundError, ConflictError, ValueError) as error:
         found.problem = error
     return found
 
 
-def _find_by_search(found: Found, suffix: str) -> None:
-    found.search = files = search(found.source)
+def _dataset_at(folder: Location) -> Snapshot | None:
+    with contextlib.suppress(PermissionError):  # A search then says what is wrong.
+        return Snapshot.find(folder)
+    return None
+
+
+def _find_by_search(found: Found, suffix: str, is_folder: bool) -> None:
+    found.search = files = search(found.source, is_folder)
     with _while_listing(found.source):
         shards, found.passed_over = shard_names.sort_out(files, suffix)
         found.entries = _entries(files, shards)

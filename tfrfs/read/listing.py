@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import os
 import posixpath
 from bisect import bisect_left
 from collections import defaultdict
@@ -241,7 +242,7 @@ def entries_of(root: Location, shards: Iterable[LoggedShard]) -> list[Entry]:
 
 
 def _source_of(item: Any, resolver: Resolver, version: int | None) -> Located:
-    if isinstance(item, Versioned):
+    if not isinstance(item, str | os.PathLike | Entry) and isinstance(item, Versioned):  # The last test is slow.
         return item.at(version)
     if isinstance(item, TfdsSplit):
         if version is not None or isinstance(item.folder, Versioned | Snapshot):

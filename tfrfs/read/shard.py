@@ -73,8 +73,6 @@ class Shard:
         self.first = 0
         self.seeker: Seeker | None = None
         self._scanned: bytes | None = None
-        if entry.logged:
-            self.summary = entry.logged.summary
         if entry.logged or entry.span:
             return
         self.source = open_source(entry)
@@ -84,10 +82,13 @@ class Shard:
 
     @property
     def records(self) -> int:
-        return self.entry.span.length if self.entry.span else self.summary.records
+        entry = self.entry
+        return entry.span.length if entry.span else (entry.logged or self.summary).records
 
     @lazy_property
     def summary(self) -> Summary:
+        if self.entry.logged:
+            return self.entry.logged.summary
         if self.stored:
             return self.stored.summary
         self.scan()
@@ -254,7 +255,7 @@ class ShardSequence:
 
     def summarize(self, shards: list[Shard] | None = None) -> None:
         """Open together those of a TFDS split's shards that were not yet read, before their summaries are wanted."""
-        if waiting := [shard for shard in shards or self.all if "summary" not in vars(shard)]:
+        if waiting := [shard for shard in shards or self.all if shard.entry.span and "summary" not in vars(shard)]:
             for_each(lambda shard: shard.summary, waiting, self._scan_threads)
 
     def seeker(self, shard: Shard, for_seeking: bool = True) -> Seeker:

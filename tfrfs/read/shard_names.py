@@ -16,7 +16,7 @@ from tfrfs.format.frames import stated_length
 from tfrfs.format.members import parse_member
 from tfrfs.format.scan import scan
 from tfrfs.parallel import ordered_map
-from tfrfs.storage.base import FileInfo, Location
+from tfrfs.storage.base import DATASET_FOLDER, FileInfo, Location
 from tfrfs.storage.search import Search
 
 MOST_NAMED = 16
@@ -160,7 +160,8 @@ def tensorflow_patterns(folder: Location, shards: list[str], others: Iterable[st
     prefix, suffix = prefix.rstrip("0123456789"), suffix[max(0, len(prefix) + len(suffix) - min(map(len, shards))) :]
     start, url = "" if prefix else "[^.]", glob.escape(folder.below("x").url[:-1])
     fits = re.compile(f"{re.escape(prefix)}{start}.*{re.escape(suffix)}", re.DOTALL).fullmatch
-    if len(shards) > 1 and all(map(fits, shards)) and not any(map(fits, others)):
+    is_plain = f"/{DATASET_FOLDER}/" not in folder.path  # In a dataset, a glob would match uncommitted shards too.
+    if is_plain and len(shards) > 1 and all(map(fits, shards)) and not any(map(fits, others)):
         return [f"{url}{glob.escape(prefix)}{start}*{glob.escape(suffix)}"]
     return [url + glob.escape(name) for name in shards]
 

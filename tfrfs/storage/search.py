@@ -36,8 +36,8 @@ def stat_file(location: Location) -> FileInfo | None:
         return None
     except PermissionError:
         # A bucket policy may cover the files, but not the name of their folder or pattern.
-        is_pattern = re.search(r"[*[]|@\d", location.path) and "?" not in location.path
-        if is_pattern or (location.store.has_buckets and is_listable_folder(location)):
+        may_be_pattern = re.search(r"[*[]|@\d", location.path) and "?" not in location.path
+        if may_be_pattern or (location.store.has_buckets and is_listable_folder(location)):
             return None
         raise
 
@@ -48,9 +48,13 @@ def is_listable_folder(location: Location) -> bool:
     return False
 
 
-def search(location: Location, as_folder: bool = False) -> Search:
+def is_pattern(location: Location) -> bool:
+    return glob.has_magic(location.path) and not location.store.is_folder(location.path.rstrip("/"))
+
+
+def search(location: Location, as_folder: bool | None = None) -> Search:
     store, path = location.store, location.path.rstrip("/") or location.path
-    if as_folder or not glob.has_magic(path) or store.is_folder(path):
+    if not is_pattern(location) if as_folder is None else as_folder:
         return _named(location.at(path), "", store.files_under(path))
     root = posixpath.dirname(path)
     while glob.has_magic(root) and not store.is_folder(root):  # A folder that exists is not a pattern.
