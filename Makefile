@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := tfrfs tests benchmarks
 
-.PHONY: demo test interop lint bench fuzz sweep
+.PHONY: demo test interop lint bench fuzz sweep soak
 
 demo: .venv/.base
 	$(BIN)/tfrfs pack --overwrite README.md docs build/demo.tfrecord.gz
@@ -57,3 +57,6 @@ openssh: seaweedfs
 .venv/.%: .venv/.base
 	$(BIN)/pip install -q -e ".[all]" --group $*
 	@touch $@
+
+soak: .venv/.test .venv/.interop seaweedfs
+	TFRFS_SOAK=all $(BIN)/pytest -s --timeout 0 tests/interop/test_dataset_service.py $(ARGS)

@@ -13,6 +13,7 @@ import tfrfs.arrow
 import tfrfs.asgi
 import tfrfs.flask
 from tests.flask_server import FORM_TYPE, form, part
+from tfrfs.features import Features, Tensor
 from tfrfs.uploads import stored_files
 
 
@@ -66,3 +67,14 @@ def test_arrow_appends_unless_told_to_replace(store):
     assert [tfrfs.decode(record)["n"][0] for record in tfrfs.read(dataset)] == [1, 2, 3, 4, 5]
     tfrfs.arrow.write(dataset, pa.table({"n": [6]}), "w")
     assert [(one.records, one.shards) for one in dataset.history()] == [(3, 2), (4, 3), (5, 4), (1, 1)]
+
+
+def test_convert_appends_with_the_features_of_its_sources(local):
+    features, dataset = Features({"n": Tensor((), "int64")}), tfrfs.Dataset(local / "d")
+    with tfrfs.Writer(local / "in.gz", features=features) as writer:
+        writer.write_many(features.encode({"n": number}) for number in range(5))
+    assert tfrfs.convert(local / "in.gz", dataset, max_records=3) == 5
+    assert tfrfs.convert(local / "in.gz", dataset, where="n > 2") == 2
+    assert [row["n"] for row in tfrfs.Reader(dataset).decoded()] == [0, 1, 2, 3, 4, 3, 4]
+    tfrfs.convert(dataset, dataset, mode="w", compression="gzip")
+    assert [(one.records, one.shards) for one in dataset.history()] == [(5, 2), (7, 3), (7, 1)]

@@ -16,6 +16,7 @@ import tfrfs
 from tfrfs.cli import console, editing, examples, options
 from tfrfs.cli.console import counted
 from tfrfs.dataset.staging import SHARD_SIZE
+from tfrfs.operations.convert import commit
 from tfrfs.read.listing import Listing
 from tfrfs.read.stream import stream
 from tfrfs.storage.resolve import Resolver
@@ -86,16 +87,11 @@ def adopt(target: tfrfs.Dataset, max_record_size: int | None, as_json: bool) -> 
 @_committing
 @options.storage
 @options.as_json
-def append(target: tfrfs.Dataset, src: Any, as_json: bool, max_bytes: int | None, **writing: Any) -> None:
+def append(target: tfrfs.Dataset, src: Any, as_json: bool, **writing: Any) -> None:
     """Commit the records of SRC. The first commit makes the dataset."""
-    resolver = Resolver(_storage_options())
-    listing = Listing(src, resolver, True, writing["max_record_size"])
-    listing.refuse_losing_partitions(resolver.locate(target.url))
-    max_bytes = SHARD_SIZE if max_bytes is None else max_bytes
-    with console.progress("appending") as progress, target.writer(max_bytes=max_bytes, **writing) as writer:
-        for block in stream(listing, progress=progress):
-            writer.write_block(block)
-    assert writer.version is not None
+    listing = Listing(src, Resolver(_storage_options()), True, writing["max_record_size"])
+    with console.progress("appending") as progress:
+        writer = commit(listing, stream(listing, progress=progress), target, **writing)
     line = "an earlier commit has this id" if writer.is_duplicate else f"added {counted(writer.count, 'record')}"
     _report(target, writer.version, as_json, line, is_duplicate=writer.is_duplicate)
 

@@ -25,8 +25,6 @@ from tfrfs.parallel import ordered_map
 from tfrfs.read.conditions import fitting_blocks
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.shard_names import no_data_error
-from tfrfs.read.stored_features import features_of
-from tfrfs.read.stream import stream
 from tfrfs.storage.base import FileInfo, Location, redact
 from tfrfs.storage.resolve import Resolver
 from tfrfs.storage.search import search, stat_file
@@ -134,7 +132,7 @@ def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool,
     if scalars:
         raise click.UsageError("--scalars is for Parquet output")
     with console.progress("converting") as progress:
-        if tables.format or find_dataset(dst, writing["storage_options"]):
+        if tables.format:
             listing.refuse_losing_partitions(listing.resolver.locate(dst))
             del writing["max_record_size"]
 
@@ -146,10 +144,11 @@ def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool,
                             progress(len(block.data))
                 return writer.count
 
-            if tables.format:  # A pipe cannot take back what it got, and a condition may fail on a wrong type.
-                records = tables.write(write, where is None and not _is_stream(dst, listing.resolver))
-            else:
-                records = write(features_of(listing), stream(listing))
+            # A pipe cannot take back what it got, and a condition may fail on a wrong type.
+            records = tables.write(write, where is None and not _is_stream(dst, listing.resolver))
+        elif dataset := find_dataset(dst, writing["storage_options"]):
+            writing["mode"] = writing["mode"].replace("x", "a")
+            records = tfrfs.convert(src, dataset, where=where, progress=progress, **writing)
         else:
             if is_sharded(dst, writing["max_records"], writing["max_bytes"]):
                 writing["max_bytes"] = sys.maxsize if writing["max_bytes"] is None else writing["max_bytes"]

@@ -12,6 +12,7 @@ from tfrfs.index.sidecar import IndexOption
 from tfrfs.parallel import ordered_map
 from tfrfs.read.conditions import Condition, fitting_blocks
 from tfrfs.read.dataset_folders import refuse_datasets
+from tfrfs.read.dataset_log import Versioned
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.stream import stream
 from tfrfs.storage.base import Traits, cleaning_up
@@ -27,13 +28,13 @@ from tfrfs.write.sink import Destination
 
 def convert(
     src: Sources,
-    dst: Target,
+    dst: Target | Versioned,
     *,
     max_records: int | None = None,
     max_bytes: int | None = None,
     where: Condition | None = None,
     on_corrupt: OnCorrupt = None,
-    mode: str = "w",
+    mode: str | None = None,
     compression: str | None = "infer",
     level: int | None = None,
     chunk_size: int | None = None,
@@ -49,14 +50,41 @@ def convert(
 
     With `max_records` or `max_bytes`, `dst` is a pattern, as for `ShardedWriter`. It may name the sources, and sources
     may be pipes. The options are those of `Writer` and `read`. Without `key`, that of the sources' indexes is kept.
-    With `where`, which is as for `Reader.where`, only the records that fit are written.
+    With `where`, which is as for `Reader.where`, only the records that fit are written. `mode` is "w" by default,
+    but a `dst` that is a `Dataset` is appended to, as one commit.
     """
     resolver = Resolver(storage_options, filesystem)
-    options = WriteOptions(resolver, mode, compression, level, chunk_size, single_member, index, key)
+    options = WriteOptions(
+        resolver,
+        "w" if mode is None or isinstance(dst, Versioned) else mode,
+        compression,
+        level,
+        chunk_size,
+        single_member,
+        index,
+        key,
+    )
     limits = None if max_records is None and max_bytes is None else ShardLimits(max_records, max_bytes)
     listing = Listing(src, options.resolver, True, max_record_size, to_change=True)
     blocks = salvaged(listing, on_corrupt, progress) if on_corrupt else stream(listing, progress=progress)
-    return rewrite(listing, dst, options, fitting_blocks(blocks, where), limits, in_place=not on_corrupt)
+    blocks = fitting_blocks(blocks, where)
+    if not isinstance(dst, Versioned):
+        return rewrite(listing, dst, options, blocks, limits, in_place=not on_corrupt)
+    packing = {"compression": compression, "level": level, "chunk_size": chunk_size, "single_member": single_member}
+    sizes = {"max_records": max_records, "max_bytes": max_bytes}
+    return int(commit(listing, blocks, dst, mode or "a", index=index, key=key, **packing, **sizes).count)
+
+
+def commit(listing: Listing, blocks: Generator[Block, None, None], dataset: Any, mode: str, **options: Any) -> Any:
+    """Make `blocks`, which come from `listing`, one commit of a `Dataset`. Returns its closed writer."""
+    listing.refuse_losing_partitions(root := dataset._root)
+    features = joined_features(sources_features(listing), root)
+    if options["max_bytes"] is None:
+        del options["max_bytes"]  # The dataset has a limit of its own.
+    with contextlib.closing(blocks), dataset.writer(mode, features=features, **options) as writer:
+        for block in blocks:
+            writer.write_block(block)
+    return writer
 
 
 def rewrite(
