@@ -43,7 +43,8 @@ def lines_of(role):
 
 
 def the_dataset():
-    options = {"endpoint_url": os.environ["ENDPOINT"], "session": refreshing_session(itertools.repeat("fresh"))}
+    session = refreshing_session(itertools.repeat(None), first=None)  # SeaweedFS takes no token.
+    options = {"endpoint_url": os.environ["ENDPOINT"], "session": session}
     return tfrfs.Dataset(os.environ["DATASET"], storage_options=options)
 
 

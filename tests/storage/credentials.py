@@ -8,8 +8,8 @@ from aiobotocore.session import AioSession
 from google.auth.credentials import Credentials
 
 
-def refreshing_session(tokens):
-    """For S3. Its token is "stale", and seems valid for a day. `tokens` gives each next one, or an error to raise."""
+def refreshing_session(tokens, first="stale"):
+    """For S3. Its token is `first`, and seems valid for a day. `tokens` gives each next one, or an error to raise."""
 
     async def refresh():
         if isinstance(token := next(tokens), Exception):
@@ -17,7 +17,7 @@ def refreshing_session(tokens):
         return {"access_key": "test", "secret_key": "test", "token": token, "expiry_time": tomorrow.isoformat()}
 
     session, tomorrow = AioSession(), datetime.datetime.now(datetime.UTC) + datetime.timedelta(days=1)
-    session._credentials = AioRefreshableCredentials("test", "test", "stale", tomorrow, refresh, "test")
+    session._credentials = AioRefreshableCredentials("test", "test", first, tomorrow, refresh, "test")
     return session
 
 

@@ -54,16 +54,8 @@ def convert(
     but a `dst` that is a `Dataset` is appended to, as one commit.
     """
     resolver = Resolver(storage_options, filesystem)
-    options = WriteOptions(
-        resolver,
-        "w" if mode is None or isinstance(dst, Versioned) else mode,
-        compression,
-        level,
-        chunk_size,
-        single_member,
-        index,
-        key,
-    )
+    file_mode = "w" if mode is None or isinstance(dst, Versioned) else mode
+    options = WriteOptions(resolver, file_mode, compression, level, chunk_size, single_member, index, key)
     limits = None if max_records is None and max_bytes is None else ShardLimits(max_records, max_bytes)
     listing = Listing(src, options.resolver, True, max_record_size, to_change=True)
     blocks = salvaged(listing, on_corrupt, progress) if on_corrupt else stream(listing, progress=progress)
