@@ -25,7 +25,7 @@ from tfrfs.read.decoded import Decoded
 from tfrfs.read.keys import Keys
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.mapped import Mapped
-from tfrfs.read.seeker import Seeker, cache_records
+from tfrfs.read.seeker import Seeker, downloads_for
 from tfrfs.read.shard import Shard, ShardSequence
 from tfrfs.read.stream import Records, blocks_of_entries
 from tfrfs.read.subsets import Positions, long_runs, numbers_at, positions_of_runs
@@ -178,12 +178,14 @@ class Reader(Sequence[bytes]):
         if len(numbers := positions_in(indices, len(self))):
             self._plan(np.unique(numbers_at(self._positions, numbers)))
 
-    def prefetch(self, runs: Sequence[range], with_gaps: bool = False) -> None:
-        """Download runs of records to the cache in few requests, which `with_gaps` may span short gaps between runs."""
-        if self.cache and self._shards.is_remote:
-            self.load_indexes(run.start for run in runs)
-            wanted = (np.unique(numbers_at(self._positions, np.arange(run.start, run.stop))) for run in runs)
-            cache_records(itertools.chain.from_iterable(map(self._plan, wanted)), with_gaps)
+    def downloads(self, runs: Sequence[range], with_gaps: bool) -> list[Callable[[], None]]:
+        """A function for each request that puts these runs in the cache. `with_gaps` joins runs that are only near."""
+        if not (self.cache and self._shards.is_remote):
+            return []
+        self.load_indexes(run.start for run in runs)
+        wanted = (np.sort(numbers_at(self._positions, np.arange(run.start, run.stop))) for run in runs)
+        jobs = itertools.chain.from_iterable(map(self._plan, wanted))
+        return downloads_for(jobs, with_gaps and 2 * len(self) > self._shards.count)
 
     def __iter__(self) -> Iterator[bytes]:
         return Records.of(self.blocks())

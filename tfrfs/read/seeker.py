@@ -1,5 +1,6 @@
 """Checked records by number from one shard whose index is loaded."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -25,14 +26,14 @@ from tfrfs.format.index import Index
 from tfrfs.format.parser import bad_frame, too_large
 from tfrfs.format.scan import record_limit
 from tfrfs.index.sidecar import Sidecar
-from tfrfs.parallel import for_each, usable_cores
+from tfrfs.parallel import usable_cores
 from tfrfs.read.frame_access import ACCESS, Mismatch
 from tfrfs.read.partitions import Partition
 from tfrfs.storage.base import Source
 
 _NEAR = 128 << 10  # Fetching a gap of this size costs less than another request.
+_WANTED_GAP = 1 << 20  # The same, for a gap that is cached and will be read later.
 _LARGEST_REQUEST = 4 << 20
-_CACHING_THREADS = 32
 _LARGE = 16 << 10  # Records of this size gain nothing from being gathered, which copies them twice.
 _HUGE = 48 << 10  # From this size, two more local reads cost less than copying a payload out of its frame.
 _FEW = 12  # Up to this many, single reads beat NumPy's cost per call.
@@ -180,16 +181,15 @@ def merge_ranges(starts: Offsets, stops: Offsets, near: int = _NEAR) -> list[int
     return splits
 
 
-def cache_records(jobs: Iterable[tuple[Seeker, Offsets]], with_gaps: bool) -> None:
-    """Download what planned jobs would read to the local cache, merging the requests of those that touch."""
+def downloads_for(jobs: Iterable[tuple[Seeker, Offsets]], with_gaps: bool) -> list[Callable[[], None]]:
+    """The requests that put what planned jobs would read in the local cache. Those that touch are merged."""
     ranges: defaultdict[Source, list[tuple[int, int]]] = defaultdict(list)
     for seeker, numbers in jobs:
         starts, stops = seeker.file_ranges(numbers[[0, -1]])
         ranges[seeker.source].append((starts.item(0), stops.item(1)))
-    requests = []
+    requests: list[Callable[[], None]] = []
     for source, found in ranges.items():
         ascending = np.array(sorted(found))
-        groups = np.split(ascending, merge_ranges(ascending[:, 0], ascending[:, 1], _NEAR * with_gaps))
-        requests += [(source, group.min().item(), group.max().item()) for group in groups]
-    threads = min(_CACHING_THREADS, max((source.location.store.concurrency for source in ranges), default=1))
-    for_each(lambda request: request[0].cache_range(*request[1:]), requests, threads)
+        for group in np.split(ascending, merge_ranges(ascending[:, 0], ascending[:, 1], _WANTED_GAP * with_gaps)):
+            requests.append(functools.partial(source.cache_range, group.min().item(), group.max().item()))
+    return requests

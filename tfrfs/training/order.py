@@ -93,7 +93,10 @@ class Order:
         settings = self.epochs.identity | {"shuffle": self.shuffle}
         if self.shuffle == "chunks":
             settings["buffer_size"] = self.buffer_size
-            settings["layout"] = ", ".join(profile.layout for profile in self.epochs.profiles)
+            settings["layout"] = ", ".join(
+                profile.layout + " in a cache" * bool(profile.reader.cache and not profile.forward_only)
+                for profile in self.epochs.profiles
+            )
         return settings
 
     def check(self, settings: Mapping[str, object]) -> None:

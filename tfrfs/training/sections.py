@@ -89,7 +89,7 @@ class GlobalSection(_BaseSection):
         return ordered_map(self._work.fetcher.take, self.numbers(part), min(2, self._work.concurrency), ahead=2)
 
 
-class _Buffer(NamedTuple):
+class Window(NamedTuple):
     """Runs of records that are shuffled together. `place` is where they start in the section."""
 
     place: int
@@ -105,23 +105,23 @@ class _Buffer(NamedTuple):
 
 class _WindowedSection(_BaseSection, abc.ABC):
     @abc.abstractmethod
-    def _windows(self, start: int) -> Iterator[_Buffer]:
+    def _windows(self, start: int) -> Iterator[Window]:
         """The window that holds place `start`, and those after it."""
 
     def numbers(self, part: range) -> Iterator[Offsets]:
         return (self._numbers(window, part) for window in self._windows_of(part))
 
-    def _windows_of(self, part: range) -> Iterator[_Buffer]:
+    def _windows_of(self, part: range) -> Iterator[Window]:
         return itertools.takewhile(lambda window: window.place < part.stop, self._windows(part.start))
 
-    def _numbers(self, window: _Buffer, part: range) -> Offsets:
+    def _numbers(self, window: Window, part: range) -> Offsets:
         return np.concatenate([np.arange(run.start, run.stop) for run in window.runs])[self._mix(window, part)]
 
-    def _mix(self, window: _Buffer, part: range) -> Offsets:
+    def _mix(self, window: Window, part: range) -> Offsets:
         key = f"{self._work.key} window {self._work.places.start + window.place}"
         return Permutation(window.size, key).between(max(0, part.start - window.place), part.stop - window.place)
 
-    def _mixed(self, window: _Buffer, runs: Iterable[Iterable[bytes]], part: range) -> Iterator[Sequence[bytes]]:
+    def _mixed(self, window: Window, runs: Iterable[Iterable[bytes]], part: range) -> Iterator[Sequence[bytes]]:
         mix = self._mix(window, part)
         records = np.fromiter(itertools.chain.from_iterable(runs), object, window.size)
         for first in range(0, len(mix), _LISTED):
@@ -136,11 +136,15 @@ class ChunkSection(_WindowedSection):
         self._run = run
         self._threads = max(work.concurrency, 2, min(usable_cores() // work.workers, _MOST_THREADS))
 
-    def _windows(self, start: int) -> Iterator[_Buffer]:
+    def _windows(self, start: int) -> Iterator[Window]:
+        count = -(-len(self) // self._work.window)
+        return self._cut(start, -(-len(self) // count))  # Evenly, since a small last window would mix poorly.
+
+    def _cut(self, start: int, size: int) -> Iterator[Window]:
+        """The section's runs, `size` records at a time, from those that hold place `start` on."""
         work, run, whole_runs = self._work, self._run, self._work.kept // self._run
         permutation = Permutation(whole_runs, work.key)
         turn = draw(f"{work.key} turn", 1, work.kept).item()  # So that neighbours are not in one run every epoch.
-        size = -(-len(self) // -(-len(self) // work.window))  # Even, since a small last window would mix poorly.
         for place in range(start - start % size, len(self), size) if start < len(self) else ():
             places = work.places[place : place + size]
             slots = range(places.start // run, -(-places.stop // run))
@@ -149,7 +153,7 @@ class ChunkSection(_WindowedSection):
                 range(source * run, (source + 1) * run)[max(0, places.start - slot * run) : places.stop - slot * run]
                 for slot, source in zip(slots, chosen, strict=False)
             )
-            yield _Buffer(place, self._in_reader(rotated(runs, turn, work.kept)))
+            yield Window(place, self._in_reader(rotated(runs, turn, work.kept)))
 
     def records(self, part: range) -> Iterator[Sequence[bytes]]:
         ahead = -(-self._work.window // self._run)
@@ -161,7 +165,7 @@ class ChunkSection(_WindowedSection):
                 else:
                     yield self._some_of(window, part)
 
-    def _some_of(self, window: _Buffer, part: range) -> list[bytes]:
+    def _some_of(self, window: Window, part: range) -> list[bytes]:
         """What `part` has of a window. Run by run, or else near ranges would be fetched with their gaps."""
         fetcher, starts = self._work.fetcher, sorted(run.start for run in window.runs)
         ascending, places = np.unique(self._numbers(window, part), return_inverse=True)
@@ -207,13 +211,13 @@ class StreamSection(_WindowedSection):
                 group.append(pieces.popleft())
             yield group
 
-    def _windows(self, start: int) -> Iterator[_Buffer]:
+    def _windows(self, start: int) -> Iterator[Window]:
         place = 0
         for group in self._groups():
             count = -(-sum(map(len, group)) // self._work.window)
             for step in range(count):
                 runs = (piece[len(piece) * step // count : len(piece) * (step + 1) // count] for piece in group)
-                window = _Buffer(place, [run for run in runs if run])
+                window = Window(place, [run for run in runs if run])
                 place += window.size
                 if window.runs and place > start:
                     yield window

@@ -7,12 +7,13 @@ import numpy as np
 from tfrfs.format.frames import Offsets
 from tfrfs.parallel import lazy_property
 from tfrfs.read.reader import Reader
+from tfrfs.training.cached_section import CachedSection, cached_run
 from tfrfs.training.fetching import Fetcher
 from tfrfs.training.permutation import Permutation
 from tfrfs.training.sections import ChunkSection, FileSection, GlobalSection, Section, StreamSection, Workload
 
 Shuffle: TypeAlias = bool | Literal["global", "chunks"]
-Kind: TypeAlias = Literal["none", "global", "chunks", "streams"]
+Kind: TypeAlias = Literal["none", "global", "chunks", "cached", "streams"]
 
 _OBJECT_SIZE = 48  # What a buffered record takes beyond its frame's size.
 _MOST_GLOBAL = 100_000_000  # Past this a reader drops indexes, and scattered reads would keep loading them again.
@@ -42,7 +43,7 @@ class Profile:
 
     def __init__(self, reader: Reader) -> None:
         self.reader, self.extents = reader, (extents := reader.extents)
-        self._frame_size = max(1, sum(each.records * each.frame_size for each in extents) // max(1, len(reader)))
+        self.frame_size = max(1, sum(each.records * each.frame_size for each in extents) // max(1, len(reader)))
         self._chunk_size = sum(each.records * each.chunk_size for each in extents) // max(1, len(reader))
         self.forward_only = any(each.forward_only for each in extents)
         self.concurrency = max((each.concurrency for each in extents), default=1)
@@ -61,19 +62,21 @@ class Profile:
         return "forward only" if self.forward_only else f"chunks of {self._chunk_size} bytes"
 
     def window(self, buffer_size: int) -> int:
-        return max(1, buffer_size // (self._frame_size + _OBJECT_SIZE))
+        return max(1, buffer_size // (self.frame_size + _OBJECT_SIZE))
 
     def shuffling(self, shuffle: Shuffle, buffer_size: int, section_size: int, legacy: bool = False) -> Shuffling:
         """With `legacy`, it must be the one that 0.1.0 chose, since its states do not store it."""
         shuffle, window = self.resolved(shuffle), self.window(buffer_size)
         if shuffle != "chunks":
             # A window of a forward-only shard costs a pass over it, so those get the largest allowed.
-            few = max(1, min(window, _GLOBAL_WINDOW, _GLOBAL_WINDOW_SIZE // self._frame_size))
+            few = max(1, min(window, _GLOBAL_WINDOW, _GLOBAL_WINDOW_SIZE // self.frame_size))
             return Shuffling("global" if shuffle else "none", window if self.forward_only and shuffle else few)
         if self.forward_only:
             return Shuffling("streams", window)
+        if self.reader.cache and not legacy:
+            return Shuffling("cached", window, cached_run(section_size, self.frame_size))
         held = min(window, section_size)
-        thrifty = min(_CHUNKS_IN_RUN * self._chunk_size // self._frame_size, held // _LEAST_RUNS_IN_WINDOW)
+        thrifty = min(_CHUNKS_IN_RUN * self._chunk_size // self.frame_size, held // _LEAST_RUNS_IN_WINDOW)
         runs = _RUNS_IN_WINDOW if self._chunk_size else _PLAIN_RUNS_IN_WINDOW
         return Shuffling("chunks", window, max(1, held // runs, thrifty))
 
@@ -110,6 +113,8 @@ class Cycle:
             return GlobalSection(work, self._permutation)
         if kind == "streams":
             return StreamSection(work, [extent.records for extent in self._profile.extents])
+        if kind == "cached":
+            return CachedSection(work, self._shuffling.run, self._profile.frame_size)
         return ChunkSection(work, self._shuffling.run)
 
     def at(self, places: Offsets) -> Offsets:

@@ -41,6 +41,7 @@ class Cache:
 
     def __init__(self, folder: str, size: int | None) -> None:
         self.folder, self.size = folder, size
+        self.misses = 0  # How many reads of this process have had to wait for the source.
         self._opened: _Descriptors | None = None
         self._paused_until = 0.0
 

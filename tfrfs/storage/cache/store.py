@@ -50,6 +50,7 @@ class _LocalCacheSource(Source):
         pages = pages_of(start, stop)
         if parts := self._pages.get(pages):
             return _cut(parts, start, stop)
+        self._pages.cache.misses += 1
         fetched, data = self._download(pages)
         before = self._pages.get(range(pages.start, fetched.start))
         after = self._pages.get(range(fetched.stop, pages.stop))
