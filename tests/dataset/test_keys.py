@@ -1,4 +1,5 @@
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -6,7 +7,7 @@ import tfrfs
 from tests.dataset.support import NOW, add, stored_files
 from tests.read.test_keys import check, no_scan, row  # noqa: F401
 from tfrfs.index.keys import catalogs_in
-from tfrfs.read import key_finder
+from tfrfs.read import key_finder, keys
 from tfrfs.storage.resolve import Resolver
 
 
@@ -78,3 +79,18 @@ def test_a_key_costs_two_requests_and_none_for_each_shard(strict_s3, watched, co
     for key in range(1500, 40_070, 3857):
         proxy.log.clear()
         assert by_id[key] == row(key, key) and len(proxy.log) == 2
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_concurrent_commits_and_look_ups(local, monkeypatch):
+    monkeypatch.setattr(keys, "_MOST_LOADED", 0)
+    dataset = tfrfs.Dataset(local.root)
+    add(dataset, rows(3), key="id")
+
+    def work(first):
+        add(dataset, rows(first, first + 6), max_records=2)
+        assert tfrfs.Reader(dataset).by("id").take([1, first + 5]) == [row(1, 1), row(first + 5, first + 5)]
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(10, 250, 10)))
+    check(tfrfs.Reader(dataset))

@@ -217,3 +217,12 @@ def test_the_decoder_gives_tensors_through_workers(tmp_path):
     with pytest.raises(ValueError, match=r"'label'.*missing="):
         Decoder(schema, fill=0)(unlabelled)
     assert Decoder(schema, missing={"label": -1})(unlabelled)["label"].tolist() == [4, -1, -1, -1]
+
+
+def test_a_subset_trains_and_resumes_only_as_itself(path):
+    train, held = tfrfs.Reader(path).split([0.8, 0.2])
+    loader = DataLoader(Dataset(train, batch_size=16), batch_size=None, num_workers=2, multiprocessing_context="fork")
+    assert sorted(flat(loader)) == flat(DataLoader(train, batch_size=16)) == numbers_of(train)
+    Dataset(tfrfs.Reader(path).split([0.8, 0.2])[0]).load_state_dict(Dataset(train).state_dict())
+    with pytest.raises(ValueError, match="has changed"):
+        Dataset(held).load_state_dict(Dataset(train).state_dict())
