@@ -23,28 +23,34 @@ def index_past_damage(source: Source, max_record_size: int | None) -> bytes:
     codec = detect_codec(window_on(source))
     builder = IndexBuilder(codec, Layout.SEQUENTIAL if codec else Layout.PLAIN)
     end, is_whole = _decompressed(source, codec) if codec else (source.size, True)
-    damage: list[CorruptError] = []
+    carried = 0  # Damaged bytes that are too few to list by themselves, and go with what follows.
 
     def add_damaged(size: int) -> None:
-        builder.add_block(Block(np.zeros(size, np.uint8), np.array([0, size])))
+        nonlocal carried
+        carried += size
+        if carried >= OVERHEAD and builder.raw_size + carried <= end:
+            builder.add_block(_damaged(carried))
+            carried = 0
 
-    for block in scan(source, max_record_size, damage.append):
-        _refuse_other_files(damage)
-        gap = sum(end if error.skipped is None else error.skipped for error in damage)
-        if builder.raw_size + gap >= end:
+    def on_corrupt(error: CorruptError) -> None:
+        if isinstance(error, NotTFRecordError):
+            raise error
+        add_damaged(end + 1 if error.skipped is None else error.skipped)
+
+    for block in scan(source, max_record_size, on_corrupt):
+        if carried:
+            add_damaged(block.offsets.item(1))
+            block = block.cut(1, len(block))
+        if carried or builder.raw_size + block.offsets[-1] > end:
+            room = 0 if carried else end - builder.raw_size
+            builder.add_block(block.cut(0, int(block.offsets.searchsorted(room, "right")) - 1))
             break
-        if 0 < gap < OVERHEAD:  # Too short to list by itself, so it takes the next record with it.
-            gap, block = gap + block.offsets.item(1), block.cut(1, len(block))
-        if gap:
-            add_damaged(gap)
-        damage.clear()
-        builder.add_block(block.cut(0, max(0, int(block.offsets.searchsorted(end - builder.raw_size, "right")) - 1)))
-    _refuse_other_files(damage)
+        builder.add_block(block)
     rest = end - builder.raw_size
     if not is_whole or 0 < rest < OVERHEAD:
         warn(f"{source.url} is damaged after {builder.records:,} records, and the rest is left out: run `tfrfs repair`")
     if rest >= OVERHEAD or not is_whole:
-        add_damaged(max(rest, OVERHEAD))
+        builder.add_block(_damaged(max(rest, OVERHEAD)))
     fingerprint = fingerprint_of(source)
     return builder.encode(fingerprint if codec else fingerprint._replace(size=builder.raw_size))
 
@@ -56,6 +62,5 @@ def _decompressed(source: Source, codec: str) -> tuple[int, bool]:
     return window.position, window.fault is None
 
 
-def _refuse_other_files(damage: list[CorruptError]) -> None:
-    if damage and isinstance(damage[0], NotTFRecordError):
-        raise damage[0]
+def _damaged(size: int) -> Block:
+    return Block(np.zeros(size, np.uint8), np.array([0, size]))
