@@ -38,7 +38,7 @@ def run(bench):
 
 
 def race(bench, job, path, readers):
-    """The peers hold the whole file in memory and read it once. tfrfs reads it twice, and writes an index too."""
+    """The peers hold the whole file in memory and check no codes or ids. tfrfs writes an index too."""
     out = bench.folder / "out"
 
     def ours():
@@ -67,7 +67,8 @@ def as_lists(batch):
     def listed(column):
         if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
             return column
-        column = column.cast(pa.float32()) if pa.types.is_floating(column.type) else column
+        if column.type != pa.int64():
+            column = column.cast(pa.float32() if pa.types.is_floating(column.type) else pa.large_binary())
         return pa.LargeListArray.from_arrays(np.arange(len(column) + 1), column)
 
     return pa.record_batch(list(map(listed, batch.columns)), batch.schema.names)

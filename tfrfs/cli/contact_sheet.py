@@ -5,6 +5,7 @@ import errno
 import io
 import itertools
 import math
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from tfrfs.read.stream import stream
 from tfrfs.storage.resolve import Resolver
 
 _FORMATS = {"png": "PNG", "jpg": "JPEG", "jpeg": "JPEG", "webp": "WEBP"}
-_LABELS = "label", "image/class/text", "image/class/label"  # The last two are those of TensorFlow's ImageNet scripts.
+_LABELS = "label", "image/class/text", "image/class/label", "filename"  # With those of TensorFlow's ImageNet scripts.
 _MOST_PIXELS = 1 << 27
 _MOST_BARE_RECORDS = 1000
 _SMALLEST_SIDE = 8  # Or else it is more likely a box or a pose than pixels.
@@ -166,12 +167,15 @@ def _drawn(tile: _Tile, size: int) -> Any:
         canvas.paste(image, ((size - image.width) // 2, (size - image.height) // 2), image)
     except Exception as error:  # Finding such images is one use of the sheet.
         extent = "damaged"
-        place = ExampleError(f"the image cannot be decoded: {error}", tile.row.block.url, tile.row.number, tile.name)
+        reason = "its header is not valid" if isinstance(error, pillow.UnidentifiedImageError) else error
+        place = ExampleError(f"the image cannot be decoded: {reason}", tile.row.block.url, tile.row.number, tile.name)
         console.note(str(place))
     draw, font = drawing.Draw(canvas), fonts.load_default(_FONT_SIZE)
     lines = (tile.label, "black"), (f"#{tile.position}  {extent}  {tile.name}", "dimgray")
     for number, (text, colour) in enumerate(line for line in lines if line[0]):
-        text = printable(text[:100])
+        # Pillow's own font has only ASCII.
+        letters = (each for each in unicodedata.normalize("NFD", text[:100]) if not unicodedata.combining(each))
+        text = printable("".join(letters)).encode("ascii", "backslashreplace").decode()
         while len(text) > 3 and draw.textlength(text, font) > size:
             text = f"{text[:-4]}..."
         draw.text((0, size + 2 + number * _LINE_HEIGHT), text, colour, font)

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import click
@@ -107,7 +107,9 @@ class Tables:
             raise click.UsageError(f"--{option} does not apply to {format or 'TFRecord'} files: see --from")
         return cls(listing, entries, format, text_options)
 
-    def write(self, attempt: Callable[[Features | None, Iterable[Block]], int], may_start_over: bool) -> int:
+    def write(
+        self, attempt: Callable[[Features | None, Generator[Block, None, None]], int], may_start_over: bool
+    ) -> int:
         """Give `attempt` the typed features and the records. It must write nothing if they end in an exception."""
         from tfrfs.arrow.parquet import TableFiles
         from tfrfs.arrow.text.chunks import rereadable

@@ -37,7 +37,7 @@ def by_number(data: bytes, depth: int = 0) -> Fields | None:
     except message.DecodeError:
         return None
     fields: Fields = {}
-    for field in unknown_fields.UnknownFieldSet(parsed):
+    for field in unknown_fields.UnknownFieldSet(parsed):  # type: ignore[attr-defined]
         value = field.data
         if field.wire_type == _VARINT:
             value -= (value >> 63) << 64

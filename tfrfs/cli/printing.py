@@ -115,6 +115,7 @@ class Printer:
         if value is None:
             return "absent"
         shape, items = _shape_of(value), _flat(value)
+        spell: Callable[[Any], str]
         if isinstance(leaf, Image):
             kind, spell = "image", self._string
         elif isinstance(leaf, ClassLabel):

@@ -5,7 +5,7 @@ import itertools
 import os
 import posixpath
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import click
@@ -136,7 +136,7 @@ def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool,
             listing.refuse_losing_partitions(listing.resolver.locate(dst))
             del writing["max_record_size"]
 
-            def write(features: Features | None, blocks: Iterable[Block]) -> int:
+            def write(features: Features | None, blocks: Generator[Block, None, None]) -> int:
                 with open_writer(dst, features=features, **writing) as writer:
                     for block in fitting_blocks(blocks, where):
                         writer.write_block(block)

@@ -32,7 +32,7 @@ _TEXTS = {
     r"(?i)<!doctype html|<html|<head|<body": "it is an HTML page, likely an error or sign-in page; download it again",
     r"<": "it is XML, likely a storage service's error reply; download it again",
     r"\d+ \d+\s+\d+ \d+\s": "it is a DALI text index; read the shard that it describes",
-    r"": "it is text; `tfrfs pack` turns files into records",
+    r"": "it is text; `tfrfs convert --from` turns CSV or JSON Lines into records, and `tfrfs pack` whole files",
 }
 
 

@@ -73,7 +73,7 @@ def read_chunks(entry: Entry, encoding: str, rows_end: Callable[[Chunk], int]) -
             window = PieceWindow(Decompression(window, codec).events())
         if codecs.lookup(encoding).name != "utf-8":
             window = PieceWindow(_transcoded(window, encoding))
-        if window.peek(3) == codecs.BOM_UTF8:
+        if bytes(window.peek(3)) == codecs.BOM_UTF8:
             window.advance(3)
         start, size = Line(url, 1), CHUNK_SIZE
         while (data := bytes(window.peek(size))) or window.fault:

@@ -222,7 +222,7 @@ def _columns(table: pa.Table) -> dict[str, pa.Array]:
 
 
 def _survey_columns(chunk: Chunk) -> _Survey:
-    data, start, schemas = chunk.data, 0, []
+    data, start, schemas = chunk.data, 0, list[pa.Schema]()
     survey = _Survey(forms={form_of(parse_row(chunk.start, data[: data.find(b"\n")]))})
     while start < len(data):
         stop = data.find(b"\n", start + _PIECE_SIZE) + 1 or len(data)

@@ -53,7 +53,7 @@ def form_of(row: Row) -> Form:
 
 
 def bare_record(row: Row) -> bytes:
-    return _from_base64(row["base64"]) if "base64" in row else row.get("text", "").encode()  # type: ignore[no-any-return]
+    return _from_base64(row["base64"]) if "base64" in row else row.get("text", "").encode()
 
 
 def features_of(row: Row, form: Form, as_json: Container[str]) -> dict[Key, Any]:
