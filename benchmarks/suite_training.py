@@ -37,7 +37,8 @@ def tables(bench, rng):
 
 
 def loader_of(dataset, workers, batch_size):
-    return DataLoader(dataset, batch_size, num_workers=workers, persistent_workers=workers > 0)
+    kind = tfrfs.torch.DataLoader if isinstance(dataset, tfrfs.torch.Dataset) else DataLoader
+    return kind(dataset, batch_size, num_workers=workers, persistent_workers=workers > 0)
 
 
 def epoch(loader, table):
@@ -109,6 +110,29 @@ def against_sequential(bench, job, url, **options):
     )
 
 
+def mixed_and_resumed(bench, job, url, **options):
+    """Each gives every record once, as the plain epoch does."""
+    reader = tfrfs.Reader(url, **options)
+    order, half = Order(reader), len(reader) // 2
+    mixed, size = Order(tfrfs.mix([reader[:half], reader[half:]])), sum(map(len, reader))
+
+    def read(*shares):
+        assert sum(map(len, itertools.chain(*shares))) == size
+
+    def resumed():
+        first = order.plan(world_size=2, batch_size=BATCH)
+        steps = first.steps() // 2
+        rest = order.resume(first.state_dict(steps), batch_size=BATCH)
+        read(*(itertools.islice(first.share(rank), steps * BATCH) for rank in range(2)), rest.share())
+
+    for name, ours in (
+        ("a mix of two halves", lambda: read(mixed.plan().share())),
+        ("resumed on 1 of 2 ranks", resumed),
+    ):
+        peers = {"one plain epoch": lambda: read(order.plan().share())}
+        bench.race(f"{name}, {job}", ours, peers, amount=len(reader) / 1e3, unit="k records/s", target=0.5, rounds=3)
+
+
 def buffered(count, size, rng):
     """The order that a shuffle buffer gives."""
     held = list(range(size))
@@ -154,6 +178,7 @@ def run(bench):
     for name, low, high in (("small", 60, 140), ("medium", 1000, 4000)):
         write_text(f"{bench.folder}/{name}-{{shard:02d}}.gz", bench.size(512 << 20), low, high, rng)
         against_sequential(bench, f"gzip, {name}", f"{bench.folder}/{name}-*.gz")
+    mixed_and_resumed(bench, "gzip, medium", f"{bench.folder}/medium-*.gz")
     with servers.seaweedfs(bench.folder) as direct, servers.slowed(direct) as slow:
         for name, suffix in (("plain", "tfrecord"), ("gzip", "gz")):
             root = f"s3://{servers.BUCKET}/{name}"

@@ -126,3 +126,11 @@ def test_allowing_damage_does_not_allow_a_stale_index_or_another_kind_of_file(tm
     (tmp_path / "page").write_text("<!DOCTYPE html><html>" + "Not found. " * 20)
     with pytest.raises(tfrfs.NotTFRecordError):
         tfrfs.Reader(tmp_path / "page", allow_damage=True)
+
+
+def test_damage_in_a_subset_takes_few_reads(tmp_path, monkeypatch):
+    reader = tfrfs.Reader(damage(write(tmp_path / "data", RECORDS), 500 * FRAME + 50)).select(range(0, 600, 2))
+    calls, take = [], tfrfs.Reader.take
+    monkeypatch.setattr(tfrfs.Reader, "take", lambda *args: calls.append(1) or take(*args))
+    found = list(Order(reader, shuffle=False, exact=True, on_corrupt=id).share())
+    assert found == [*RECORDS[:500:2], None, *RECORDS[502::2]] and len(calls) < 40

@@ -16,6 +16,7 @@ from tfrfs.training.permutation import draw
 Fetched: TypeAlias = Block | list[Any]  # A block becomes records only when they are needed, which saves memory.
 
 _TRIES = 64  # To find a sound record at random. All fail only if nearly the whole source is damaged.
+_LONGEST_STEP = 1024
 
 
 def records_in(fetched: Fetched) -> Sequence[Any]:
@@ -46,16 +47,18 @@ class Fetcher:
 
     def run(self, run: range) -> Iterator[Fetched]:
         """Consecutive records, fetched ahead."""
+        step = 1
         while run:
             try:
                 for block in self.reader[run.start : run.stop].blocks():
-                    run = run[len(block) :]
+                    run, step = run[len(block) :], 1
                     yield block
             except (CorruptError, BadIndexError):
                 if self._on_corrupt is None:
                     raise
-                yield self.take(np.array([run[0]]))
-                run = run[1:]
+                # The step doubles, as the damage may be long, or lie far into a block of a subset.
+                yield self.take(np.array(run[:step]))
+                run, step = run[step:], min(2 * step, _LONGEST_STEP)
 
     def _attempt(self, numbers: Offsets) -> list[Any]:
         """The records, with an error in place of each damaged one. Halving finds those in few reads."""
