@@ -129,7 +129,8 @@ class _Job:
         )
         self.failure_note = "Nothing was committed. Run the same build again to go on from the items that are finished."
         try:
-            key = work_digest([function, settings, list(map(work_digest, runs.values()))])
+            # Our own class counts too, so that no other installation of tfrfs meets these receipts.
+            key = work_digest([function, _Job, settings, list(map(work_digest, runs.values()))])
         except Exception as error:
             key = secrets.token_hex(16)
             self.failure_note = f"Nothing was committed. No other run can tell that it has the same work ({error})."
