@@ -60,7 +60,7 @@ def test_files_get_the_features_channels():
         (Image(), pixels(5, 7, 4), r"shape \(5, 7, 4\)"),
         (Image((4, 4, 3)), image_file(RGB), r"shape \(5, 7, 3\)"),
         (Image(dtype="uint16"), RGB, "Pillow cannot encode"),
-        (Image((None, None, 1)), PIL.Image.fromarray(pixels(2, 2, dtype=np.uint16)), "16 bits"),
+        (Image((None, None, 1)), PIL.Image.fromarray(pixels(2, 2, dtype=np.uint16)), "does not fit uint8"),
     ],
     ids=range(7),
 )

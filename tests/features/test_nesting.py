@@ -55,6 +55,8 @@ def test_a_batch_stacks_what_it_can_and_pads_on_request():
     assert_same(padded["x"], np.array([[[1, 2], [-1, -1]], [[3, 4], [5, 6]]], np.float16))
     assert_same(padded["steps"]["say"], strings(["a", "b"], ["", ""]))
     assert padded["steps"]["hits"].tolist() == [[[[1, 2], [3, 4]], [[-1, -1]] * 2], [[[-1, -1]] * 2] * 2]
+    some = FEATURES.decode_batch(RECORDS, fill={"steps/n": 9})
+    assert some["steps"]["n"].tolist() == [[1, 2], [9, 9]] and isinstance(some["x"], list)
     with pytest.raises(ValueError, match=r"'steps/n': fill=0\.5"):
         FEATURES.decode_batch(RECORDS, fill=0.5)
     assert FEATURES.decode_batch([])["meta"]["label"].shape == (0,)

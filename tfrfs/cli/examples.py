@@ -54,7 +54,7 @@ def head(src: Any, count: int, **reading: Any) -> None:
 
 @click.command()
 @options.sources
-@options.versioned
+@options.versioned_shards
 @click.option("--records", "-n", "count", type=click.IntRange(0), default=10, show_default=True, help="How many.")
 @click.option("--follow", "-f", is_flag=True, help="Then print each new record of the file or dataset, until stopped.")
 @showing

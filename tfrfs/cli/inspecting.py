@@ -13,6 +13,7 @@ import click
 import tfrfs
 from tfrfs.cli import console, options
 from tfrfs.cli.console import counted
+from tfrfs.format.scan import Progress
 from tfrfs.operations.inspection import tensorflow_patterns
 from tfrfs.operations.verification import problems_of
 from tfrfs.read.conditions import masks
@@ -20,6 +21,7 @@ from tfrfs.read.keys import last_in_stream
 from tfrfs.read.listing import Listing
 from tfrfs.read.shard_names import MOST_NAMED, some
 from tfrfs.read.stream import read_blocks, stream
+from tfrfs.read.tfds import TfdsSplit
 from tfrfs.storage.resolve import Resolver
 
 
@@ -34,9 +36,9 @@ def count(src: Any, where: str | None, as_json: bool, **reading: Any) -> None:
     if where is not None:
         return _count_where(src, where, as_json, reading)
     with console.progress("counting") as progress:
-        shards = tfrfs.info(src, progress=progress, **reading)
-    total = sum(shard.records for shard in shards)
-    each = [{"url": shard.url, "records": shard.records} for shard in shards]
+        counts = _counts(src, progress, reading)
+    total = sum(records for _, records in counts)
+    each = [{"url": url, "records": records} for url, records in counts]
     console.report(as_json, {"records": total, "shards": each}, str(total))
 
 
@@ -71,7 +73,7 @@ def get(src: Any, wanted: tuple[str, ...], key: str | None, as_json: bool, **rea
 
 @click.command()
 @options.sources
-@options.versioned
+@options.versioned_shards
 @options.reading
 @options.as_json
 def info(src: Any, as_json: bool, **reading: Any) -> None:
@@ -103,6 +105,7 @@ def info(src: Any, as_json: bool, **reading: Any) -> None:
 
 @click.command()
 @options.sources
+@options.split
 @click.option("--from-dali", metavar="FILE", help="Check this DALI text index against the shard, and import it.")
 @click.option("--to-dali", metavar="FILE", help="Write a DALI text index instead, or - for standard output.")
 @click.option("--overwrite", "-f", is_flag=True, help="Replace the DALI index if it exists.")
@@ -142,7 +145,7 @@ def index(
 
 @click.command()
 @options.sources
-@options.versioned
+@options.versioned_shards
 @options.reading
 @options.as_json
 def verify(src: Any, as_json: bool, **reading: Any) -> None:
@@ -164,6 +167,14 @@ def _report(as_json: bool, data: dict[str, Any], folders: Any, lines: list[str],
     more = ", which --json lists" * (len(patterns) > MOST_NAMED)
     hint = [f"in TensorFlow, a bare * matches more than the shards: use {some(patterns)}{more}"] * bool(patterns)
     console.report(as_json, data | {"tensorflow_patterns": patterns}, *lines, *hint, *verdict)
+
+
+def _counts(src: Any, progress: Progress, reading: dict[str, Any]) -> list[tuple[str, int]]:
+    """A TFDS split's are in its metadata."""
+    if not isinstance(src[0], TfdsSplit):
+        return [(shard.url, shard.records) for shard in tfrfs.info(src, progress=progress, **reading)]
+    entries = Listing(src, Resolver(reading["storage_options"])).entries
+    return [(entry.location.url, len(entry.span.wanted)) for entry in entries if entry.span]
 
 
 def _count_where(src: Any, where: str, as_json: bool, reading: dict[str, Any]) -> None:

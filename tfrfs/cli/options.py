@@ -12,6 +12,7 @@ import click
 from tfrfs.dataset.api import Dataset
 from tfrfs.format.chunks import DEFAULT_LEVEL
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
+from tfrfs.read.tfds import with_split
 from tfrfs.storage import descriptors
 from tfrfs.storage.resolve import Resolver
 from tfrfs.write.options import WriteOptions
@@ -116,8 +117,27 @@ def version(command: F) -> F:
     return click.option("--version", type=int, help="This version of the dataset.  [default: the latest]")(command)
 
 
-def versioned(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Adds --version, and makes `src` that version."""
+def split(command: Callable[..., Any], may_cut: bool = False) -> Callable[..., Any]:
+    """Adds --split, and makes `src` that split. Unless it `may_cut`, a slice has to be of whole shards."""
+    example = "'train[:90%]'" if may_cut else "train, or all"
+
+    @click.option("--split", "spec", metavar="SPLIT", help=f"This split of a TFDS folder, as {example}.")
+    @functools.wraps(command)
+    def of_split(src: Any, spec: str | None, **others: Any) -> Any:
+        chosen = with_split(src, spec, may_cut)
+        return command(src=chosen if spec is None or isinstance(src, list) else chosen[0], **others)
+
+    return of_split
+
+
+def versioned_shards(command: Callable[..., Any]) -> Callable[..., Any]:
+    """`versioned`, for a command that works on whole shards."""
+    return versioned(command, may_cut=False)
+
+
+def versioned(command: Callable[..., Any], may_cut: bool = True) -> Callable[..., Any]:
+    """Adds --version and --split, and makes `src` that version or split."""
+    command = split(command, may_cut)
 
     @version
     @functools.wraps(command)

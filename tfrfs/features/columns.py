@@ -12,7 +12,7 @@ from tfrfs.errors import ExampleError
 from tfrfs.format import example
 from tfrfs.format.frames import Block, Buffer, Bytes, Offsets, offsets_of
 
-_NUMBERS = {"int64": np.int64, "float": np.float32}
+_NUMBERS: dict[str, type[np.generic]] = {"int64": np.int64, "float": np.float32}
 
 
 class Strings(NamedTuple):
@@ -31,9 +31,11 @@ class Strings(NamedTuple):
         return [data[start:stop] for start, stop in itertools.pairwise(self.offsets.tolist())]
 
     def objects(self, as_text: bool = False) -> NDArray[np.object_]:
-        values = np.empty(len(self.offsets) - 1, object)
-        values[:] = [str(view, "utf-8") for view in self.views()] if as_text else list(map(bytes, self.views()))
-        return values
+        data, bounds = self.data.tobytes(), self.offsets.tolist()
+        is_ascii = as_text and data.isascii()  # Then it can be decoded all at once, and cut at the same places.
+        joined: Any = data.decode() if is_ascii else data
+        values = map(joined.__getitem__, map(slice, bounds, bounds[1:]))
+        return np.fromiter(map(bytes.decode, values) if as_text and not is_ascii else values, object, len(bounds) - 1)
 
 
 class Column(NamedTuple):

@@ -3,8 +3,8 @@
 import functools
 import importlib.util
 import operator
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from tfrfs.parallel import usable_cores
 
 if TYPE_CHECKING:
     from tfrfs.features.nesting import Features
+
+
+Fill: TypeAlias = float | Mapping[str, float] | None  # One number to pad with, or one for each name such as "a/b".
 
 
 class Decoder:
@@ -53,8 +56,10 @@ class Decoder:
         for bounds in ((0, len(block) // 2), (len(block) // 2, len(block))):
             yield from self.rows(block.cut(*bounds), scan=False)
 
-    def batch(self, block: Block, fill: float | None) -> dict[str, Any]:
+    def batch(self, block: Block, fill: Fill) -> dict[str, Any]:
         require("pyarrow", "arrow")
+        if isinstance(fill, Mapping) and (unknown := fill.keys() - {field.name for field in self.features.fields}):
+            raise ValueError(f"fill names {min(unknown)!r}, which is no feature")
         try:
             columns = self._unpack(ScannedExamples(block, self.features.kinds) if len(block) else Examples(block))
         except ExampleError:
@@ -99,7 +104,8 @@ def _transposed(count: int, columns: dict[str, Items]) -> list[dict[str, Any]]:
     return [dict(zip(columns, values, strict=False)) for values in zip(*columns.values(), strict=True)]
 
 
-def _collated(field: Field, items: Items, fill: float | None) -> Items:
+def _collated(field: Field, items: Items, fill: Fill) -> Items:
+    fill = fill.get(field.name) if isinstance(fill, Mapping) else fill
     try:
         return stacked(items) if fill is None else _padded(items, field.leaf, fill, len(field.levels))
     except (TypeError, ValueError) as error:
@@ -119,5 +125,5 @@ def _padded(items: Items, leaf: Leaf, fill: float, depth: int) -> Items:
     result = np.full((len(arrays), *shape), padding, dtype)
     for place, array in enumerate(arrays):
         if array.size:
-            result[place, *map(slice, array.shape)] = array
+            result[place][tuple(map(slice, array.shape))] = array
     return result

@@ -1,6 +1,7 @@
 """Images, each stored as one encoded file. Pillow does the work."""
 
 import contextlib
+import functools
 import io
 import math
 import os
@@ -53,7 +54,7 @@ class Image(Leaf):
         self.parts = {"": Part("bytes", 1)}
         if len(self.shape) not in (3, 4) or self.shape[-1] not in (None, *_MODES):
             raise ValueError(f"an image's shape is its height, width and 1 to 4 channels, not {self.shape}")
-        if self.dtype not in (np.uint8, np.uint16) and (self.dtype, self.shape[2:]) != (np.float32, (1,)):
+        if self.dtype not in (np.uint8, np.uint16) and (self.dtype != np.float32 or self.shape[2:] != (1,)):
             raise ValueError(f"an image holds uint8, uint16 or one channel of float32: use a Tensor for {self.dtype}")
         if encoding_format not in (None, "png", "jpeg"):
             raise ValueError(f"encoding_format must be 'png' or 'jpeg', not {encoding_format!r}")
@@ -127,9 +128,7 @@ class Image(Leaf):
         elif not self.decode:
             return bytes(item)
         with _decoding():
-            self._shape_of(image := open_image(item))
-        if self.dtype == np.uint8 and image.mode == "I;16":
-            raise ValueError("has 16 bits, of which uint8 would keep the upper 8: give the Image the dtype uint16")
+            self._shape_of(open_image(item))
         return bytes(item)
 
     def _image_of(self, value: Any) -> Any:
@@ -141,11 +140,11 @@ class Image(Leaf):
                 f"Pillow cannot encode {array.shape} of {self.dtype}: give an encoded file, or use a Tensor"
             )
         array = np.ascontiguousarray(array).view(np.uint8) if self.dtype == np.float32 else array
-        return require("PIL.Image", "image").fromarray(array[..., 0] if array.shape[2] == 1 else array)
+        return _pillow().fromarray(array[..., 0] if array.shape[2] == 1 else array)
 
     def _encoded(self, image: Any) -> bytes:
         file = io.BytesIO()
-        if image.mode in ("I", "F"):  # Pillow would clip these to fit a PNG.
+        if image.mode in ("I", "I;16", "F"):  # Values of over 8 bits have to fit the dtype.
             image = self._image_of(np.asarray(image))
         try:
             image = image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image
@@ -157,12 +156,17 @@ class Image(Leaf):
 
 def open_image(file: Buffer) -> Any:
     """A Pillow image, of which only the header has been read."""
-    return require("PIL.Image", "image").open(io.BytesIO(file), formats=FORMATS)
+    return _pillow().open(io.BytesIO(file), formats=FORMATS)
+
+
+@functools.cache
+def _pillow() -> Any:
+    return require("PIL.Image", "image")
 
 
 @contextlib.contextmanager
 def _decoding() -> Iterator[None]:
-    pillow = require("PIL.Image", "image")
+    pillow = _pillow()
     try:
         yield
     except pillow.UnidentifiedImageError:
@@ -212,4 +216,4 @@ def _with_channels(pixels: NDArray[Any], channels: int) -> NDArray[Any]:
         colour = np.rint(colour @ [[0.299], [0.587], [0.114]]).astype(np.uint16)
     colour = np.broadcast_to(colour, (*pixels.shape[:2], 1 if channels < 3 else 3))
     alpha = pixels[..., -1:] if has_alpha else np.full_like(pixels[..., :1], 0xFFFF)
-    return colour if channels % 2 else np.concatenate([colour, alpha], axis=2)
+    return np.concatenate([colour] if channels % 2 else [colour, alpha], axis=2)

@@ -8,6 +8,7 @@ from typing import Any
 
 from tfrfs.errors import ExampleError
 from tfrfs.features import decoding
+from tfrfs.features.decoding import Fill
 from tfrfs.features.fields import Field, Lengths, Level, StoredField, steps_of
 from tfrfs.features.leaf import MAX_DECODED_SIZE, Feature, Leaf, Stored
 from tfrfs.format import example_encoding
@@ -95,13 +96,14 @@ class Features(Feature, Mapping[str, Any]):
         self,
         records: Iterable[Buffer],
         *,
-        fill: float | None = None,
+        fill: Fill = None,
         decode_images: bool = True,
         max_decoded_size: int = MAX_DECODED_SIZE,
     ) -> dict[str, Any]:
         """Parse Examples into one row whose arrays have a leading axis. Needs the extra `tfrfs[arrow]`.
 
-        Values whose shapes differ come as a list, unless `fill` gives the number to pad them with.
+        Values whose shapes differ come as a list, unless `fill` gives the number to pad them with, or a dict of
+        those by name.
         """
         return decoding.Decoder(self, decode_images, max_decoded_size).batch(decoding.block_of(records), fill)
 

@@ -83,7 +83,7 @@ class Tensor(Leaf):
         if self.encoding == "none":
             flat, sizes, unit = self._typed(column.values), column.counts, 1
             if self._is_fixed:
-                return flat.reshape(count, *self.shape)  # type: ignore[arg-type]
+                return flat.reshape(count, *self.shape)
         else:
             raw = self._inflated(column.values, shapes, decoding) if self.encoding == "zlib" else column.values
             flat, sizes, unit = raw.data, np.diff(raw.offsets), self.dtype.itemsize
@@ -135,6 +135,7 @@ class Tensor(Leaf):
     def _check_sizes(self, sizes: NDArray[Any], unit: int, shapes: list[tuple[int, ...]] | None) -> None:
         """`sizes` count bytes or values, of which an element has `unit`."""
         step = self._known_size * unit
+        wrong: list[tuple[int, Any]]
         if shapes is not None:
             pairs = zip(sizes.tolist(), shapes, strict=True)
             wrong = [(size, shape) for size, shape in pairs if min(shape) < 0 or size != math.prod(shape) * unit]

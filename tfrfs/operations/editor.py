@@ -87,7 +87,10 @@ class Editor:
         self._listing = Listing(src, options.resolver, index, max_record_size, to_change=True)
         if in_place:
             refuse_datasets(entry.location for entry in self._listing.entries)
+        for entry in (entry for entry in self._listing.entries if entry.span and entry.span.is_cut):
+            raise ValueError(f"the slice cuts {entry.location.url}, which an edit copies whole: use `tfrfs convert`")
         self._shards = ShardSequence(self._listing, progress, skip_streams=True)
+        self._shards.summarize()
         self._streams = [entry for entry in self._listing.entries if entry.is_stream()]
         self._sources: dict[Hashable, Shard] = {shard.entry.location.identity: shard for shard in self._shards.all}
         self._keyed = [shard for shard in self._shards.all if shard.summary.key][:1]

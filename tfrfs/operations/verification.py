@@ -66,7 +66,7 @@ def problems_of(listing: Listing, progress: Progress) -> list[TFRecordError]:
             raise problem
     folders = tfds_folders([entry.location for entry in listing.entries])
     entries = [
-        entry._replace(span=folder and folder.span_of(entry.location))
+        entry._replace(span=folder.span_of(entry.location) if folder else None)
         for entry, folder in zip(listing.entries, folders, strict=True)
     ]
     found = ordered_map(lambda entry: _verify_shard(entry, progress), entries, listing.scan_threads())

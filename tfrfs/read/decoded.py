@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 import numpy as np
 
 from tfrfs.errors import ExampleError
-from tfrfs.features.decoding import Decoder, block_of, has_kernels
+from tfrfs.features.decoding import Decoder, Fill, block_of, has_kernels
 from tfrfs.format.frames import Block, offsets_of
 from tfrfs.parallel import ordered_map, usable_cores
 from tfrfs.read.mapped import Mapped
@@ -17,8 +17,9 @@ from tfrfs.read.mapped import Mapped
 if TYPE_CHECKING:
     from tfrfs.read.reader import Reader
 
-_WORTH_KERNELS = 2000  # Records. Fewer are decoded sooner than Numba loads.
-_WORTH_SCAN = 8
+# In bytes, with each record counting for `_RECORD_WEIGHT` more. Less is decoded sooner than the kernels load, or start.
+_WORTH_KERNELS, _WORTH_SCAN = 16 << 20, 64 << 10
+_RECORD_WEIGHT = 8 << 10
 _MOST_THREADS = 8  # Each holds a decoded block, which may be a whole episode.
 
 
@@ -49,7 +50,7 @@ class Decoded(Mapped):
     def __iter__(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(self._runs())
 
-    def batches(self, size: int, *, fill: float | None = None) -> Iterator[dict[str, Any]]:
+    def batches(self, size: int, *, fill: Fill = None) -> Iterator[dict[str, Any]]:
         """The rows in order, `size` at a time, as `decode_batch` gives them. The last batch may be shorter."""
         if operator.index(size) < 1:
             raise ValueError(f"size must be positive, not {size}")
@@ -86,7 +87,8 @@ class Decoded(Mapped):
         return threads, self._decoder.on_threads(usable_cores() // threads)
 
     def _scans(self, block: Block) -> bool:
-        return len(self) >= _WORTH_KERNELS and len(block) >= _WORTH_SCAN and has_kernels()
+        weight = len(block.data) + _RECORD_WEIGHT * len(block)
+        return weight >= _WORTH_SCAN and weight * len(self) >= _WORTH_KERNELS * len(block) and has_kernels()
 
     def _located(self, error: ExampleError, index: SupportsIndex) -> ExampleError:
         return ExampleError(error.reason, repr(self._reader), range(len(self))[index], error.feature)

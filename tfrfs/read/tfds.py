@@ -39,6 +39,10 @@ class Span(NamedTuple):
     length: int
     wanted: range
 
+    @property
+    def is_cut(self) -> bool:
+        return len(self.wanted) < self.length
+
     def miscount(self, url: str, found: int, offset: int) -> CorruptError:
         reason = f"it holds {found:,} records, but {INFO_FILE} lists {self.length:,}"
         return CorruptError(url, min(found, self.length), offset, f"{reason}: another program has changed one of them")
@@ -124,9 +128,10 @@ class TfdsFolder:
             for shard, start, length in zip(self.names[name], starts, self.lengths[name], strict=False):
                 within = slice(max(0, wanted.start - start), max(0, wanted.stop - start))
                 spans.append((shard, Span(length, range(length)[within])))
-        if not split.may_cut and any(0 < len(span.wanted) < span.length for _, span in spans):
+        spans = [(shard, span) for shard, span in spans if span.wanted or not span.length] or spans[:1]
+        if not split.may_cut and any(span.is_cut for _, span in spans):
             raise ValueError(f"{split.spec!r} cuts a shard, and this works on whole ones: name the split alone")
-        return [(shard, span) for shard, span in spans if span.wanted or not span.length] or spans[:1]
+        return spans
 
     def _shard_names(self, split: str) -> list[str]:
         template = self.splits[split].get("filepathTemplate") or DEFAULT_TEMPLATE
@@ -221,7 +226,7 @@ def _range_of(
             raise ValueError(f"there are only {len(lengths):,} shards")
         first, last, _ = slice(*numbers).indices(len(lengths))
         return range(sum(lengths[:first]), sum(lengths[: last if colon else first + 1]))
-    bounds = [bound and (round(float(bound) * total / 100) if unit else int(bound)) for bound in (start, stop)]
+    bounds = [(round(float(at) * total / 100) if unit else int(at)) if at else None for at in (start, stop)]
     if any(abs(float(bound or 0)) > (100 if unit else total) for bound in (start, stop)):
         raise ValueError(f"there are only {total:,} records")
     return range(total)[slice(*bounds)]

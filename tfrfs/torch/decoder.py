@@ -1,13 +1,15 @@
 """Batches of Examples as tensors."""
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 
+from tfrfs.features import Features
 from tfrfs.format.example_encoding import encode
 from tfrfs.format.frames import Buffer
+from tfrfs.torch.typed import as_tensors
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -22,11 +24,13 @@ class Decoder:
     feature and a list for each other one. `schema` and `columns` are as for `tfrfs.arrow.decode`. Lists of unequal
     lengths raise unless `fill` pads them, and a feature that a record lacks raises unless `missing` gives its value.
     Each is one value for all features, or a dict by name.
+
+    With `Features` as the schema, the dict nests and its tensors have their shapes, as from `Features.decode_batch`.
     """
 
     def __init__(
         self,
-        schema: "pa.Schema | None" = None,
+        schema: "pa.Schema | Features | None" = None,
         *,
         columns: Sequence[str] | None = None,
         fill: "ByColumn" = None,
@@ -34,14 +38,22 @@ class Decoder:
     ) -> None:
         from tfrfs import arrow
 
+        if isinstance(schema, Features):
+            if missing is not None:
+                raise TypeError("missing= is for a schema: among features, an optional one may be absent, and is None")
+            schema, columns = schema if columns is None else schema.select(*columns), None
         self._schema, self._columns, self._fill, self._missing = schema, columns, fill, missing
         # Load the kernels here, where forked workers inherit them, and not in each worker of each epoch.
         arrow.decode([encode({"ints": 0, "floats": 0.0, "bytes": b""})])
-        arrow.decode([], schema=schema, columns=columns)
+        if not isinstance(schema, Features):
+            arrow.decode([], schema=schema, columns=columns)
 
     def __call__(self, records: Iterable[Buffer]) -> dict[str, Any]:
         from tfrfs import arrow
 
+        if isinstance(self._schema, Features):
+            shaped: dict[str, Any] = as_tensors(self._schema.decode_batch(records, fill=cast(Any, self._fill)))
+            return shaped
         table = arrow.decode(records, schema=self._schema, columns=self._columns)
         arrays = arrow.to_numpy(table, fill=self._fill, missing=self._missing)
         batch: dict[str, Any] = dict.fromkeys(arrays)
