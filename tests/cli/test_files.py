@@ -2,6 +2,7 @@
 
 import json
 import os
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,19 @@ def test_unpack_is_the_inverse_of_pack(packing):
     assert len(tfrfs.Reader(src)) == (70 if "16M" in packing else 5)
     result = run(f"unpack {src} out/here")
     assert (result.stdout, result.stderr) == ("wrote 5 files to out/here\n", "") and contents("out/here") == FILES
+
+
+def test_pack_streams_a_file_that_it_stores_as_parts():
+    Path("in").mkdir()
+    with open("in/huge", "wb") as file:
+        file.truncate(257 << 20)
+    tracemalloc.start()
+    try:
+        run("pack in a.gz --level 1")
+        assert tracemalloc.get_traced_memory()[1] < 128 << 20
+    finally:
+        tracemalloc.stop()
+    assert run("ls -l a.gz").stdout.split() == [str(257 << 20), "huge"]
 
 
 def test_ls():

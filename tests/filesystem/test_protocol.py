@@ -58,7 +58,7 @@ def test_listings_are_those_of_a_real_folder(fs, tmp_path):
         {"name": "cats/1.jpg", "size": 1, "type": "file"},
         {"name": "cats/old", "size": 0, "type": "directory"},
     ]
-    assert fs.cat("", recursive=True) == FILES
+    assert fs.cat(".", recursive=True) == FILES and fs.cat("./cats/1.jpg") == b"1"
 
 
 def test_answers_are_the_same_before_and_after_a_listing(fs):
@@ -203,6 +203,7 @@ def test_longer_chains(tmp_path):
     ]:
         with fsspec.open(url, **options) as file:
             assert file.read() == inner
+    assert opened(fsspec.open(f"zip://a::{tmp_path}/a.zip")).cat("records") == inner
     assert list(tfrfs.Reader(f"tfrfs://records::{tmp_path}/a")) == make_records(5)
 
 

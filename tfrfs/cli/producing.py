@@ -25,7 +25,7 @@ from tfrfs.parallel import ordered_map
 from tfrfs.read.conditions import fitting_blocks
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.shard_names import no_data_error
-from tfrfs.storage.base import FileInfo, Location, redact
+from tfrfs.storage.base import FileInfo, Location, Source, redact
 from tfrfs.storage.resolve import Resolver
 from tfrfs.storage.search import search, stat_file
 from tfrfs.uploads import LARGEST_WHOLE_FILE, FileStream, write_file
@@ -80,7 +80,8 @@ def pack(
         """Its record, or a stream of it if it is to be stored as parts."""
         name = name_in_root(file)
         label = {"label": labels[name]} if labelled else {}
-        pieces, data, size = _content_of(file, progress), bytearray(), (file.info and file.info.size) or 0
+        source = file.location.open(file.info)
+        pieces, data, size = _content_of(source, progress), bytearray(), source.size
         while max(size, len(data)) <= max_record_size and (piece := next(pieces, None)) is not None:
             data += piece
         record = bytes(data) if raw else tfrfs.encode({"filename": os.fsencode(name), "data": bytes(data), **label})
@@ -195,8 +196,8 @@ def repair(src: Any, dst: Any, reframe: bool, forget_missing: bool, as_json: boo
         sys.exit(console.DATA_LOST)
 
 
-def _content_of(file: Entry, progress: Progress) -> Iterator[bytes]:
-    with contextlib.closing(file.location.open(file.info)) as source:
+def _content_of(source: Source, progress: Progress) -> Iterator[bytes]:
+    with contextlib.closing(source):
         for piece in source.pieces():
             yield piece
             if progress:

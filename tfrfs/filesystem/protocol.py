@@ -3,10 +3,12 @@
 import copyreg
 import errno
 import os
+import re
 from collections.abc import Iterator
 from typing import Any, NoReturn, Self
 
 import fsspec
+from fsspec.core import OpenFile
 from fsspec.utils import tokenize
 
 from tfrfs.filesystem.catalog import Catalog, Item, concurrency_of
@@ -19,12 +21,14 @@ from tfrfs.read.reader import Reader
 from tfrfs.storage.resolve import StorageOptions
 from tfrfs.uploads.retrieving import StoredFile
 
+_ROOT = re.compile(r"\A(?:\.?(?:/|\Z))+")
+
 
 class TFRecordFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     """The files that `tfrfs pack` or `ingest` stored in `fo`, as they were on opening. It is read-only.
 
-    `fo` is a `Reader`, or anything that one takes, with its keywords. `target_protocol` and `target_options` name the
-    filesystem that holds `fo`, as fsspec passes them for a chained URL. Of files with one name, the last is shown.
+    `fo` is a `Reader`, or a source to open one on. `target_protocol` and `target_options` name the filesystem that
+    holds `fo`, as fsspec passes them for a chained URL. Of files with one name, the last is shown.
     """
 
     protocol = "tfrfs"
@@ -45,7 +49,9 @@ class TFRecordFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         super().__init__()
         if isinstance(fo, str) and not fo:
             raise ValueError("name the shards that hold the files, as in tfrfs://a.jpg::./photos or with fo=")
-        if target_protocol:
+        if isinstance(fo, OpenFile):
+            fo, filesystem = fo.path, fo.fs
+        elif target_protocol:
             filesystem = fsspec.filesystem(target_protocol, **target_options or {})
         elif target_options:
             storage_options = target_options
@@ -83,7 +89,7 @@ class TFRecordFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
     @classmethod
     def _strip_protocol(cls, path: Any) -> Any:
         stripped = super()._strip_protocol(path)
-        return stripped if isinstance(stripped, list) else stripped.lstrip("/")
+        return stripped if isinstance(stripped, list) else _ROOT.sub("", stripped)
 
     def ls(self, path: str, detail: bool = True, **kwargs: Any) -> list[Any]:
         """What lies in a folder, sorted. A file lists as itself."""
