@@ -47,7 +47,7 @@ class _Response(http.client.HTTPResponse):
         self.will_close = not (is_kept and (self.chunked or self.length is not None))
 
     def _read_fields(self) -> dict[str, str]:
-        fields = {}
+        fields: dict[str, str] = {}
         for _number in range(_MOST_FIELDS):
             if (line := self.fp.readline(_LONGEST_LINE)) in (b"\r\n", b"\n"):
                 return fields
