@@ -1,6 +1,10 @@
 """Versioned datasets on real servers, and under the frameworks that read them."""
 
+import json
+import os
 import pickle
+import subprocess
+import sys
 
 import pytest
 
@@ -54,3 +58,22 @@ def test_sparks_tasks_read_the_version_that_was_planned(tmp_path):
     assert numbers(*planned) == list(range(6000)) and numbers(*plan()) == list(range(1, 6000))
     first = plan(version=1)
     assert len(first[1]) == 2 and numbers(*first) == list(range(3000))
+
+
+@pytest.mark.parametrize("loader", ["tfrfs", "stateful"])
+def test_ranks_agree_on_a_version_and_resume_on_it(tmp_path, loader):
+    records = batch("a", 64)
+    add(tfrfs.Dataset(tmp_path / "set"), records, max_records=20)
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    command = [sys.executable, "-m", "tests.interop.dataset_ranks", loader]
+    ranks = [
+        subprocess.Popen([*command, rank, tmp_path / "set", tmp_path / "meet"], stdout=subprocess.PIPE, env=environment)
+        for rank in "01"
+    ]
+    try:
+        outputs = [json.loads(rank.communicate(timeout=200)[0].splitlines()[-1]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    for first, second in zip(*outputs, strict=True):
+        assert sorted(record.encode() for record in first + second) == sorted(records)

@@ -75,6 +75,10 @@ class Listing:
         self.concurrency = max(_place_of(source).store.concurrency for source in self._sources)
         self.refresh()
 
+    def of(self, src: Sources) -> "Listing":
+        """Another source, read in the same way."""
+        return Listing(src, self.resolver, self._index, self._max_record_size)
+
     def refresh(self) -> None:
         """List again. A problem counts once it is seen twice, as a commit may have ended during the first listing."""
         seen = None

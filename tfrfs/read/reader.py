@@ -21,6 +21,7 @@ from tfrfs.index.sidecar import IndexOption
 from tfrfs.parallel import lazy_property, ordered_map, usable_cores
 from tfrfs.read import stored_features, subsets
 from tfrfs.read.conditions import Condition, fitting_places
+from tfrfs.read.dataset_log import Snapshot
 from tfrfs.read.decoded import Decoded
 from tfrfs.read.keys import Keys
 from tfrfs.read.listing import Listing, Sources
@@ -74,9 +75,12 @@ class Reader(Sequence[bytes]):
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
-        self.cache = Cache.named(cache, cache_size)
-        resolver = Resolver(storage_options, filesystem, self.cache)
+        resolver = Resolver(storage_options, filesystem, Cache.named(cache, cache_size))
         listing = Listing(with_split(src, split), resolver, index, max_record_size, version=version)
+        self._open(listing, split, allow_damage)
+
+    def _open(self, listing: Listing, split: str | None, allow_damage: bool) -> None:
+        self.cache = listing.resolver.cache
         self._shards = ShardSequence(listing, allow_damage=allow_damage)
         self._positions: Positions = range(self._shards.count)
         self._split = split
@@ -313,6 +317,21 @@ class Reader(Sequence[bytes]):
         unloaded = sum(shard.seeker is None for shard, _ in groups)
         seekers = ordered_map(shards.seeker, (shard for shard, _ in groups), min(shards.concurrency, unloaded))
         return [(seeker, job) for seeker, group in zip(seekers, groups, strict=True) for job in seeker.plan(group[1])]
+
+
+def latest_of(reader: Reader) -> Snapshot | None:
+    """The version that a reader has only because it was the latest."""
+    snapshot = reader._shards.snapshot
+    return snapshot if snapshot and not snapshot.is_pinned else None
+
+
+def reopened(reader: Reader, version: int) -> Reader:
+    """A reader of all of a dataset's latest version, at another. Any other reader stays as it is."""
+    if not (latest := latest_of(reader)) or reader._is_view or version == reader.version:
+        return reader
+    other, snapshot = Reader.__new__(Reader), Snapshot(latest.log, Snapshot.open(latest.log.root, version).header)
+    other._open(reader._shards.listing.of(snapshot), None, reader._shards.allow_damage)
+    return other
 
 
 def fingerprint_of(reader: Reader, with_content: bool) -> str:

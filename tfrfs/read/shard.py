@@ -225,7 +225,7 @@ class ShardSequence:
         self._loaded: deque[tuple[Shard, int]] = deque()
         self._weight = 0
         if listing.snapshot:  # Its log has the count, and the list of its shards can wait.
-            self._listing, self.count = listing, listing.snapshot.header.records
+            self.listing, self.count = listing, listing.snapshot.header.records
             self.is_remote = listing.snapshot.log.root.store.is_remote
             return
         opened: dict[object, Shard] = {}
@@ -244,7 +244,7 @@ class ShardSequence:
 
     @lazy_property
     def all(self) -> list[Shard]:
-        return _numbered([Shard(entry, self.allow_damage) for entry in self._listing.entries])
+        return _numbered([Shard(entry, self.allow_damage) for entry in self.listing.entries])
 
     @lazy_property
     def ends(self) -> list[int]:

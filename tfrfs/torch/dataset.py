@@ -13,6 +13,7 @@ from tfrfs.format.scan import OnCorrupt
 from tfrfs.read.listing import Sources
 from tfrfs.read.reader import Reader
 from tfrfs.torch.foreign import loader_batching
+from tfrfs.torch.versions import SharedVersions
 from tfrfs.training.arguments import integer, member, require_callable
 from tfrfs.training.counting import CELLS
 from tfrfs.training.dealing import Topology
@@ -76,6 +77,7 @@ class Dataset(IterableDataset[Any]):
         )
         self._shared = shared_integers(_IN_WORKERS + 1)
         self._feed = Feed(self.order.epochs, self._shared)
+        self._versions = SharedVersions(self.order.epochs, shared_integers)
         self._passes = 0
         self._lead: Callable[[Dataset], Iterator[Any]] | None = None  # Set by a loader that does the counting.
 
@@ -86,6 +88,7 @@ class Dataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, in persistent workers too. A pass that ends moves on to the next."""
+        self._versions.sync()
         self._feed.set_epoch(epoch)
 
     def __len__(self) -> int:
@@ -93,6 +96,7 @@ class Dataset(IterableDataset[Any]):
         return self.order.epochs.whole(self._topology()).steps(self._ranks()[0])
 
     def __iter__(self) -> Iterator[Any]:
+        self._versions.sync()
         if self._lead:
             return self._lead(self)
         info, feed, topology = get_worker_info(), self._feed, self._topology()
@@ -131,6 +135,7 @@ class Dataset(IterableDataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is in no process group, so it has to be told.
+        self._versions.sync()
         return self.__dict__ | {"_found": _distributed() or self._found}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -138,6 +143,7 @@ class Dataset(IterableDataset[Any]):
         self._shared.share_memory_()  # type: ignore[no-untyped-call]  # A plain pickle or a deep copy is not shared.
 
     def _counted_here(self) -> None:
+        self._versions.sync()
         self._shared[_IN_WORKERS] = get_worker_info() is not None
 
     def _topology(self) -> Topology:
@@ -146,6 +152,7 @@ class Dataset(IterableDataset[Any]):
 
     def _ranks(self) -> tuple[int, int]:
         """Found as late as possible, since a dataset is often made before the process group."""
+        self._versions.sync()
         if ranks := self._given or _distributed() or self._found:
             return ranks
         if os.environ.get("WORLD_SIZE", "1") not in ("", "1"):

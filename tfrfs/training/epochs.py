@@ -2,17 +2,20 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tfrfs.format.scan import OnCorrupt
 from tfrfs.parallel import lazy_property
-from tfrfs.read.reader import Reader
+from tfrfs.read.reader import Reader, reopened
 from tfrfs.training.dealing import Deal, Topology
 from tfrfs.training.fetching import Fetcher, HoldingFetcher
 from tfrfs.training.mixing import Mix
 from tfrfs.training.sources import Arrangement, Cycle, Profile, Shuffle, Shuffling
 from tfrfs.training.stretches import Stretches
 from tfrfs.training.weaving import Pattern, Strand, Weave
+
+VERSIONS = "dataset_versions"  # In a state.
 
 
 class Cut(NamedTuple):
@@ -37,10 +40,29 @@ class Epochs:
     def __init__(
         self, source: Reader | Mix, shuffle: Shuffle, seed: int, exact: bool, buffer_size: int, on_corrupt: OnCorrupt
     ) -> None:
-        self.source, self.shuffle, self.seed, self.exact = source, shuffle, seed, exact
+        self.shuffle, self.seed, self.exact = shuffle, seed, exact
         self.buffer_size, self._on_corrupt = buffer_size, on_corrupt
         self.has_gaps = exact and on_corrupt is not None  # None then stands in for a damaged record.
+        self.use(source)
+
+    def use(self, source: Reader | Mix) -> None:
+        self.source = source
         self.profiles = [Profile(reader) for reader in (source.readers if isinstance(source, Mix) else [source])]
+        vars(self).pop("identity", None)
+
+    @property
+    def versions(self) -> list[int]:
+        """That of each reader's dataset, and 0 for any other source."""
+        return [profile.reader.version or 0 for profile in self.profiles]
+
+    @property
+    def saved_versions(self) -> dict[str, list[int]]:
+        return {VERSIONS: self.versions} if any(self.versions) else {}
+
+    def source_at(self, versions: Sequence[int]) -> Reader | Mix:
+        """The source with its datasets at these versions, as far as their readers can be opened anew."""
+        readers = [reopened(profile.reader, version) for profile, version in zip(self.profiles, versions, strict=True)]
+        return self.source.over(readers) if isinstance(self.source, Mix) else readers[0]
 
     @lazy_property
     def identity(self) -> dict[str, str | int]:

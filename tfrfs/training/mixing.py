@@ -1,11 +1,12 @@
 """Several sources as one, by weight."""
 
+import functools
 import hashlib
 import itertools
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -21,8 +22,9 @@ _LONGEST = 1 << 48  # Places run on through the epochs, and must stay within 64 
 class Mix:
     """What `mix` returns. An epoch has `len(mix)` records, of which `counts[i]` come from `readers[i]`."""
 
-    def __init__(self, readers: Sequence[Reader], counts: Sequence[int]) -> None:
+    def __init__(self, readers: Sequence[Reader], counts: Sequence[int], over: Callable[[list[Reader]], "Mix"]) -> None:
         self.readers, self.counts = tuple(readers), tuple(counts)
+        self.over = over  # The same mix of other readers, whose sizes may give other counts.
 
     def __len__(self) -> int:
         return sum(self.counts)
@@ -55,6 +57,8 @@ def mix(
     if isinstance(sources, str | bytes | os.PathLike | Reader | Mapping | set) or not isinstance(sources, Iterable):
         raise TypeError(f"expected a list of sources, not {type(sources).__name__}")
     readers = [reader_of(source, storage_options=storage_options, filesystem=filesystem) for source in sources]
+    weights = None if weights is None else list(weights)
+    over = functools.partial(mix, weights=weights, length=length)
     shares = [_fraction(weight) for weight in (map(len, readers) if weights is None else weights)]
     if len(shares) != len(readers):
         raise ValueError(f"there are {len(readers)} sources and {len(shares)} weights")
@@ -70,7 +74,7 @@ def mix(
             raise ValueError(f"{reader!r} has a weight, but no records")
         if share and not count:
             raise ValueError(f"{reader!r} would give no record in an epoch of {length:,}: raise its weight, or length")
-    return Mix(readers, counts)
+    return Mix(readers, counts, over)
 
 
 def reader_of(source: Sources | Reader, **options: Any) -> Reader:

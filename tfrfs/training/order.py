@@ -7,7 +7,7 @@ from tfrfs.format.scan import OnCorrupt
 from tfrfs.read.reader import Reader
 from tfrfs.training.arguments import integer, member, require_callable, require_equal
 from tfrfs.training.dealing import Topology
-from tfrfs.training.epochs import Epochs
+from tfrfs.training.epochs import VERSIONS, Epochs
 from tfrfs.training.mixing import Mix
 from tfrfs.training.plans import Plan
 from tfrfs.training.shares import Share
@@ -43,10 +43,19 @@ class Order:
             raise ValueError(f"shuffle must be True, False, 'global' or 'chunks', not {shuffle!r}")
         require_callable(on_corrupt=on_corrupt)
         shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
-        self.reader, self.exact = reader, bool(exact)
+        self.exact = bool(exact)
         self.seed, self.buffer_size = integer("seed", seed), integer("buffer_size", buffer_size, least=1)
         self.epochs = Epochs(reader, shuffle, self.seed, self.exact, self.buffer_size, on_corrupt)
-        self.shuffle = self.epochs.cut(Topology()).name if shuffle is True else shuffle
+
+    @property
+    def reader(self) -> Reader | Mix:
+        """The source. Resuming moves a dataset to the version that the state was saved on."""
+        return self.epochs.source
+
+    @property
+    def shuffle(self) -> Shuffle:
+        """The order in use, which is never just True."""
+        return self.epochs.cut(Topology()).name if self.epochs.shuffle is True else self.epochs.shuffle
 
     def plan(
         self, epoch: int = 0, *, world_size: int = 1, workers: int = 1, batch_size: int = 1, drop_last: bool = False
@@ -88,9 +97,9 @@ class Order:
         return plan.share(rank, worker)
 
     @property
-    def settings(self) -> dict[str, str | int]:
+    def settings(self) -> dict[str, Any]:
         """All that decides the order of a `share`, as JSON values. A position is only good under equal settings."""
-        settings = self.epochs.identity | {"shuffle": self.shuffle}
+        settings: dict[str, Any] = {**self.epochs.identity, **self.epochs.saved_versions, "shuffle": self.shuffle}
         if self.shuffle == "chunks":
             settings["buffer_size"] = self.buffer_size
             settings["layout"] = ", ".join(
@@ -102,4 +111,5 @@ class Order:
     def check(self, settings: Mapping[str, object]) -> None:
         """Raise `ValueError` unless a position that was saved with these `settings` is good under this order."""
         require_same_data(self.epochs, settings)
-        require_equal(settings, {name: value for name, value in self.settings.items() if name != "fingerprint"})
+        others = {name: value for name, value in self.settings.items() if name not in ("fingerprint", VERSIONS)}
+        require_equal(settings, others)

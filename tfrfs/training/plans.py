@@ -55,6 +55,7 @@ class Plan:
         return {
             "version": STATE_VERSION,
             **epochs.identity,
+            **epochs.saved_versions,
             "shuffle": self.cut.name if epochs.shuffle is True else epochs.shuffle,
             "buffer_size": epochs.buffer_size,
             "epoch": self.epoch,

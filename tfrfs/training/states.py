@@ -7,7 +7,8 @@ from typing import Any, get_args
 from tfrfs.read.reader import Reader, fingerprint_of
 from tfrfs.training.arguments import integer, member, require_equal
 from tfrfs.training.dealing import Topology, Turns
-from tfrfs.training.epochs import Cut, Epochs
+from tfrfs.training.epochs import VERSIONS, Cut, Epochs
+from tfrfs.training.mixing import Mix
 from tfrfs.training.plans import STATE_VERSION, Plan
 from tfrfs.training.sources import Kind, Shuffling
 
@@ -73,11 +74,25 @@ def _given(plan: Plan, rank: int, steps: int) -> list[int]:
 
 
 def require_same_data(epochs: Epochs, saved: Mapping[str, object]) -> None:
-    source, fingerprint = epochs.source, saved.get("fingerprint")
-    if fingerprint != epochs.identity["fingerprint"] and not (
-        isinstance(source, Reader) and fingerprint == fingerprint_of(source, with_content=False)
-    ):
-        raise ValueError(f"cannot resume: {source!r} has changed since the state was saved")
+    """Go back to the versions of datasets that the state was saved on, if they have had commits since."""
+
+    def fits(source: Reader | Mix, fingerprint: object) -> bool:
+        return saved.get("fingerprint") == fingerprint or (
+            isinstance(source, Reader) and saved.get("fingerprint") == fingerprint_of(source, with_content=False)
+        )
+
+    if fits(epochs.source, epochs.identity["fingerprint"]):
+        return
+    advice, versions = "", saved.get(VERSIONS, [0] * len(epochs.versions))
+    if any(epochs.versions) and isinstance(versions, list) and len(versions) == len(epochs.versions):
+        # A folder that has become a dataset since is its version 1.
+        versions = [now and (integer(VERSIONS, then) or 1) for now, then in zip(epochs.versions, versions, strict=True)]
+        if fits(source := epochs.source_at(versions), source.fingerprint):
+            epochs.use(source)
+            return
+        if VERSIONS in saved and versions != epochs.versions:
+            advice = f": open it with {' and '.join(f'version={version}' for version in versions if version)}"
+    raise ValueError(f"cannot resume: {epochs.source!r} has changed since the state was saved{advice}")
 
 
 def place_of(epochs: Epochs, state: Mapping[str, Any]) -> Place:

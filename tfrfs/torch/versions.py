@@ -1,0 +1,61 @@
+"""Keeping every rank and worker on one version of each dataset, though they open it or load a state apart."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed
+from torch.utils.data import get_worker_info
+
+from tfrfs.read.reader import latest_of
+from tfrfs.training.epochs import Epochs
+
+_opened: Counter[str] = Counter()
+
+
+class SharedVersions:
+    """A state that any worker loads decides for all. Until then, the first rank to open these datasets for the nth time
+    decides, through the process group's store, so that no rank waits for another.
+    """
+
+    def __init__(self, epochs: Epochs, make_cells: Callable[[int], torch.Tensor]) -> None:
+        self._epochs, self._known = epochs, epochs.versions
+        snapshots = [latest_of(profile.reader) for profile in epochs.profiles]
+        self._cells = make_cells(len(snapshots)) if any(snapshots) else None
+        self._key: str | None = None
+        if self._cells is not None:
+            self._cells[:] = torch.tensor(self._known)
+            _opened[urls := json.dumps([each and each.log.root.url for each in snapshots])] += 1
+            self._key = f"tfrfs/{_opened[urls]}/{urls}"
+            self.sync()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self._cells is not None:  # A plain pickle or a deep copy is not shared.
+            self._cells.share_memory_()  # type: ignore[no-untyped-call]
+
+    def sync(self) -> None:
+        epochs, cells = self._epochs, self._cells
+        if cells is None:
+            return
+        if epochs.versions != self._known:  # A state was loaded here.
+            cells[:], self._key = torch.tensor(epochs.versions), None
+        elif self._key and cells.tolist() == self._known and (store := _group_store()):
+            agreed = json.loads(store.compare_set(self._key, "", json.dumps(self._known)))
+            for place, profile in enumerate(epochs.profiles):
+                cells[place] = agreed[place] if latest_of(profile.reader) else self._known[place]
+            self._key = None
+        if (wanted := cells.tolist()) != epochs.versions:
+            epochs.use(epochs.source_at(wanted))
+            self._known = epochs.versions
+            if wanted != self._known:
+                reason = f"another rank has the versions {wanted}, and this one a part of {self._known}"
+                raise ValueError(f"{epochs.source!r}: {reason}: give every rank the same version=")
+        self._known = wanted
+
+
+def _group_store() -> Any:
+    is_member = torch.distributed.is_available() and torch.distributed.is_initialized() and get_worker_info() is None
+    return is_member and torch.distributed.group.WORLD and torch.distributed.group.WORLD.get_group_store()
