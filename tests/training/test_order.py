@@ -25,6 +25,7 @@ class Described(tfrfs.Reader):
     """Shards that exist only as numbers."""
 
     extents, fingerprint = (), "described"
+    cache = version = None
 
     def __init__(self, counts, frame_size=100, chunk_size=0, forward_only=False):
         self.extents = [Extent(count, frame_size, chunk_size, forward_only, False, 1) for count in counts if count]
