@@ -58,7 +58,8 @@ def race(bench, job, path, readers):
     for name, convert in peers.items():
         convert()
         assert tfrfs.arrow.read_table(out, index=False) == expected, f"{name} wrote other values"
-    bench.race(job, ours, peers, amount=path.stat().st_size / MB, unit="MB/s", target=2, rounds=3)
+    ceiling = {"pyarrow, only reading": lambda: readers["pyarrow"](path)}
+    bench.race(job, ours, peers, amount=path.stat().st_size / MB, unit="MB/s", target=2, shown=ceiling, rounds=3)
 
 
 def as_lists(batch):

@@ -94,6 +94,7 @@ def test_csv_options_and_odd_headers():
     assert written({"index": 7, "0": np.float32(1798871937.5), "a\nb": "1.10"})
     convert("in.csv", "HKD,b\nnan,-inf\n")
     assert written({"HKD": np.nan, "b": -np.inf})
+    assert "no values are left out: 1" in convert("in.csv", "a, b\n,\n")
     convert("in.csv", "a,b\n")
     assert written()
 
@@ -214,6 +215,20 @@ def test_a_file_is_read_twice_only_if_a_type_changes_late(name, line, monkeypatc
         expected = [tfrfs.encode({"x": type(last)(value)}) for value in values]
         assert list(tfrfs.read("out")) == expected and len(opened) == passes
     assert list(tfrfs.read(io.BytesIO(run("convert", name, "-").stdout_bytes))) == expected
+
+
+def test_ids_as_keys_make_no_table(monkeypatch):
+    monkeypatch.setattr(json_lines, "encode_columns", lambda columns: pytest.fail("a cell for each row and key"))
+    monkeypatch.setattr(chunks, "CHUNK_SIZE", 1 << 20)
+    rows = [{f"user{number}": number} for number in range(500)]
+    convert("in.jsonl", lines(*rows))
+    assert written(*rows)
+
+
+def test_a_shard_may_be_named_like_text():
+    save("shard.json", RECORDS)
+    run("convert", "--from", "tfrecord", "shard.json", "out")
+    assert list(tfrfs.read("out")) == RECORDS
 
 
 def test_compressed_standard_input():

@@ -49,7 +49,7 @@ table_options = options.stack(
     click.option(
         "--from",
         "table_format",
-        type=click.Choice(["csv", "tsv", "jsonl", "parquet"], case_sensitive=False),
+        type=click.Choice(["csv", "tsv", "jsonl", "parquet", "tfrecord"], case_sensitive=False),
         help="The format of SRC.  [default: infer from its name]",
     ),
     click.option(
@@ -100,7 +100,7 @@ class Tables:
         if len(formats) > 1:
             names = " and ".join(sorted(each or "TFRecord" for each in formats))
             raise click.UsageError(f"the sources mix {names} files: convert each kind by itself")
-        format = formats.pop()
+        format = next(iter(formats - {"tfrecord"}), None)
         allowed = {"csv": set(_TEXT_OPTIONS) - {"raw"}, "jsonl": set(_TEXT_OPTIONS) - set(_CSV_ONLY)}
         if misplaced := text_options.keys() - allowed.get(format or "", set()):
             option = min(misplaced).replace("types", "type").replace("_", "-")

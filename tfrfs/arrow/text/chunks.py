@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import re
 import tempfile
 from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from tfrfs.read.listing import Entry
 from tfrfs.storage.fileobject import locate_file_object
 
 CHUNK_SIZE = 1 << 20
+
+_LINES = re.compile(rb".*(?:\n|\r(?=[^\n]))", re.DOTALL)  # A carriage return at the very end may be half of a line end.
 
 
 class Line(NamedTuple):
@@ -76,14 +79,14 @@ def read_chunks(entry: Entry, encoding: str, rows_end: Callable[[Chunk], int]) -
         if bytes(window.peek(3)) == codecs.BOM_UTF8:
             window.advance(3)
         start, size = Line(url, 1), CHUNK_SIZE
-        while (data := bytes(window.peek(size))) or window.fault:
+        while (data := window.peek(size)) or window.fault:
             if window.fault:
-                raise ValueError(f"{Line(url, start.number + count_lines(data))}: {window.fault.reason}")
+                raise ValueError(f"{Line(url, start.number + count_lines(bytes(data)))}: {window.fault.reason}")
             is_last = len(data) < size
             if is_last:
-                lines = data if data.endswith(b"\n") else data + b"\n"
-            else:  # A carriage return at the very end may be half of a line end.
-                lines = data[: (data.rfind(b"\n") + 1) or (data.rfind(b"\r", 0, -1) + 1)]
+                lines = bytes(data) + b"\n" * (data[-1] != ord("\n"))
+            else:
+                lines = bytes(data[: match.end() if (match := _LINES.match(data)) else 0])
             if end := rows_end(Chunk(start, lines)):
                 yield Chunk(start, rows := lines[:end])
                 window.advance(min(end, len(data)))

@@ -158,9 +158,9 @@ class Conversion(abc.ABC, Generic[P, S]):
 
 def arrow_file(*pieces: bytes) -> pa.BufferReader:
     """A copy in Arrow's own memory. Its threads may free that late, and would abort on Python's during the exit."""
-    copy = pa.BufferOutputStream()
-    copy.writelines(pieces)
-    return pa.BufferReader(copy.getvalue())
+    copy = pa.allocate_buffer(sum(map(len, pieces)))
+    pa.FixedSizeBufferWriter(copy).writelines(pieces)
+    return pa.BufferReader(copy)
 
 
 def encode_columns(columns: Mapping[str, pa.Array]) -> list[Block]:

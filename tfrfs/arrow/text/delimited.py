@@ -32,8 +32,8 @@ class _Dialect(NamedTuple):
     quoted: bool
     spaced: bool  # Whether spaces follow each delimiter, as in `a, b, c`.
 
-    def rows(self, chunk: Chunk) -> Generator[tuple[Line, list[str]], None, None]:
-        """Each row that is not blank, and the line where it starts."""
+    def rows(self, chunk: Chunk, with_empty: bool = False) -> Generator[tuple[Line, list[str]], None, None]:
+        """Each row that has a value, or `with_empty` a delimiter, and the line where it starts."""
         reader = csv.reader(
             io.TextIOWrapper(io.BytesIO(chunk.data), "utf-8", "replace", newline=""),
             delimiter=self.delimiter,
@@ -42,13 +42,13 @@ class _Dialect(NamedTuple):
         )
         offset = 0
         for row in reader:
-            if "".join(row).strip(" \t"):
+            if "".join(row).strip(" \t") or (with_empty and len(row) > 1):
                 yield chunk.line(offset), row
             offset = reader.line_num
 
     def rows_end(self, chunk: Chunk) -> int:
         """Both readers let a stray quote swallow the rows that follow it, so quotes are checked here."""
-        if not self.quoted or b'"' not in chunk.data:
+        if not self.quoted or b'"' not in chunk.data or self._quotes_pair_up(chunk.data):
             return len(chunk.data)
         edge = re.escape(self.delimiter.encode()) + rb"\r\n"
         spaces = rb" *+" * self.spaced
@@ -62,6 +62,14 @@ class _Dialect(NamedTuple):
                 "double each quote inside a field, or pass --no-quotes if quotes are plain text"
             )
         return end
+
+    def _quotes_pair_up(self, lines: bytes) -> bool:
+        """The usual case, in which every quote starts or ends a field, or is doubled."""
+        data = np.frombuffer(lines, np.uint8)
+        quotes = np.flatnonzero(data == ord('"'))
+        # A line end closes the data, so it also stands before the first byte.
+        outside = data[np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])]
+        return len(quotes) % 2 == 0 and bool(np.isin(outside, list(f'{self.delimiter}"\r\n'.encode())).all())
 
 
 @dataclass
@@ -234,7 +242,9 @@ def _read_with_arrow(part: _Part) -> list[pa.Array] | None:
         table = pyarrow.csv.read_csv(
             arrow_file(b"\n", part.chunk.data),  # Arrow would drop a byte-order mark at the very start.
             pyarrow.csv.ReadOptions(use_threads=False, block_size=len(part.chunk.data) + 2, column_names=names),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, quote_char=quoted and '"', newlines_in_values=True),
+            pyarrow.csv.ParseOptions(
+                delimiter=delimiter, quote_char=quoted and '"'
+            ),  # One block needs no lexing to cut it.
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid:
@@ -245,8 +255,8 @@ def _read_with_arrow(part: _Part) -> list[pa.Array] | None:
 def _read_with_python(part: _Part) -> list[pa.Array]:
     part.chunk.require_utf8()
     rows, width = [], len(part.names)
-    for line, row in part.dialect.rows(part.chunk):
-        if "".join(row[width:]).strip() or any(part.names[len(row) :]):
+    for line, row in part.dialect.rows(part.chunk, with_empty=True):
+        if "".join(row[width:]).strip() or (any(part.names[len(row) :]) and any(row)):
             raise ValueError(
                 f"{line}: the row has {len(row)} fields and the header {width}, split at {part.dialect.delimiter!r}: "
                 "mend the row, or pass --header-line or --delimiter"

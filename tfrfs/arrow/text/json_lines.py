@@ -213,7 +213,8 @@ def _read(data: bytes, schema: pa.Schema | None) -> pa.Table:
     table = pyarrow.json.read_json(
         arrow_file(data), pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1), parsing
     )
-    return table if len(table) == lines else _give_up()
+    is_dense = lines * table.num_columns <= _MOST_CELLS_PER_BYTE * len(data)
+    return table if len(table) == lines and is_dense else _give_up()
 
 
 def _columns(table: pa.Table) -> dict[str, pa.Array]:
@@ -222,7 +223,7 @@ def _columns(table: pa.Table) -> dict[str, pa.Array]:
 
 
 def _survey_columns(chunk: Chunk) -> _Survey:
-    data, start, schemas = chunk.data, 0, list[pa.Schema]()
+    data, start, lines, schemas = chunk.data, 0, 0, list[pa.Schema]()
     survey = _Survey(forms={form_of(parse_row(chunk.start, data[: data.find(b"\n")]))})
     while start < len(data):
         stop = data.find(b"\n", start + _PIECE_SIZE) + 1 or len(data)
@@ -239,8 +240,8 @@ def _survey_columns(chunk: Chunk) -> _Survey:
                     _give_up()
                 kinds = survey.kinds.setdefault(key, {})
                 if (kind := _kind_of(values.type)) and kind not in kinds:
-                    kinds[kind] = chunk.after(start).line(array.is_valid().index(True).as_py())
-        start = stop
+                    kinds[kind] = chunk.line(lines + array.is_valid().index(True).as_py())
+        start, lines = stop, lines + len(table)
     survey.schema = _united(*map(_without_times, schemas))
     if "object" not in survey.forms:
         has_lists = all(is_list_type(type) and not pa.types.is_nested(type.value_type) for type in survey.schema.types)
