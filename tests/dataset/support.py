@@ -44,7 +44,7 @@ def shard_files(place):
     return [name for name in stored_files(place) if ".shard" in name and not name.endswith(".idx")]
 
 
-def life_cycle(place, single_writer=False, **packing):
+def life_cycle(place, single_writer=False, has_soft_delete=False, **packing):
     """Every call in turn, for any store."""
     url, kw = place / "set", place.kw
     dataset = tfrfs.Dataset(url, single_writer=single_writer, **kw)
@@ -70,7 +70,7 @@ def life_cycle(place, single_writer=False, **packing):
     report = dataset.vacuum()
     assert (report.deleted, len(report.retained), report.is_erased, dataset.version) == ([], 6, False, 7)
     report = dataset.vacuum(NOW)
-    assert len(report.deleted) == 6 and report.is_erased, report
+    assert len(report.deleted) == 6 and report.is_erased != has_soft_delete, report
     assert holders(place, a[1]) == holders(place, b[1]) == [] and len(holders(place, a[0])) == 1
     assert [(version, list(records)) for version, records in dataset.follow(timeout=0)] == [
         (1, kept[:2]),

@@ -258,7 +258,7 @@ def test_a_store_that_cannot_keep_writers_apart(request, where):
     with pytest.raises(OSError, match="single_writer=True"):
         tfrfs.Dataset(place / "set", **place.kw).writer()
     assert place.names() == []
-    life_cycle(place, single_writer=True)
+    life_cycle(place, single_writer=True, has_soft_delete=where == "gcs")
 
 
 def test_a_server_that_refuses_preconditions(s3_server, strict_s3):
