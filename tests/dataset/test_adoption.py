@@ -9,7 +9,7 @@ import pytest
 import tfrfs
 import tfrfs.arrow
 from tests.dataset.support import NOW, add, batch, holders, stored_files
-from tests.reference import framed, write
+from tests.reference import framed, noise, write
 from tfrfs.storage.resolve import Resolver
 from tfrfs.write.parts import PartsJob
 
@@ -120,6 +120,17 @@ def test_a_link_to_a_shard_is_no_way_in(local, tmp_path):
     (tmp_path / "link").symlink_to(dataset.files()[0])
     with pytest.raises(ValueError, match="belongs to the dataset"):
         tfrfs.remove(tmp_path / "link", [0])
+
+
+def test_a_change_that_keeps_the_size_and_ends_is_noticed(local):
+    records = noise(9, 1000)
+    write(local / "a", records)
+    dataset = tfrfs.Dataset(local.root)
+    dataset.adopt()
+    local.put("a", framed([*records[:4], bytes(1000), *records[5:]]))
+    for read in (tfrfs.read, tfrfs.Reader):
+        with pytest.raises((tfrfs.CorruptError, tfrfs.BadIndexError)):
+            list(read(dataset))
 
 
 @pytest.mark.parametrize("keeps_index", [True, False])

@@ -183,6 +183,16 @@ def test_positions_of_an_earlier_version(dataset):
         dataset.remove([1], version=2)
 
 
+def test_a_damaged_record_spares_the_others_and_can_be_removed(dataset):
+    records = noise(9, 1000)
+    add(dataset, records)
+    with open(dataset.files()[0], "r+b") as file:
+        file.seek(4500)
+        file.write(b"damage")
+    assert tfrfs.Reader(dataset)[8] == records[8] and [error.record for error in tfrfs.verify(dataset)] == [4]
+    assert dataset.remove([4]) == 1 and list(tfrfs.read(dataset)) == records[:4] + records[5:]
+
+
 def test_compaction_leaves_large_shards_alone(dataset):
     for records in (A, B, noise(3, 400), A, B, C):
         add(dataset, records)

@@ -53,17 +53,18 @@ def test_a_vacuum_that_stops_part_way_is_finished_by_the_next(local, monkeypatch
     running.close()
 
 
-def test_new_records_from_another_machine_get_an_hour(local, monkeypatch):
+@pytest.mark.parametrize("is_running, grace", [(None, 3600), (True, 7 * 86400)], ids=["unknown", "running"])
+def test_a_writer_that_may_be_running_gets_time(local, monkeypatch, is_running, grace):
     dataset = tfrfs.Dataset(local.root)
     add(dataset, A)
     staging = dataset.staging()
     with staging.writer() as writer:
         writer.write_many(A)
     dataset.remove([0])
-    monkeypatch.setattr(vacuum, "is_running", lambda owner: None)
+    monkeypatch.setattr(vacuum, "is_running", lambda owner: is_running)
     report = dataset.vacuum(NOW)
     assert report.pending == [local / name for name in holders(local, A[0])] and not report.is_erased
-    monkeypatch.setattr(vacuum, "time", types.SimpleNamespace(time=lambda: time.time() + 3601))
+    monkeypatch.setattr(vacuum, "time", types.SimpleNamespace(time=lambda: time.time() + grace + 1))
     assert dataset.vacuum(NOW).is_erased and not holders(local, A[0])
 
 

@@ -49,7 +49,7 @@ class ShardName(NamedTuple):
 class Staging:
     """One job's settings for new shards. It can be pickled, and any number of processes can write with it.
 
-    While the process that made it runs and holds it, a vacuum on the same machine leaves its shards alone.
+    While the process that made it runs and holds it, a vacuum on the same machine gives its shards more time.
     """
 
     root: Location

@@ -20,7 +20,8 @@ from tfrfs.storage.write_ids import is_running
 from tfrfs.write.catalogs import update_catalogs
 from tfrfs.write.recovery import SideFolder
 
-_GRACE = 3600  # Seconds, for new records whose writer may be running on another machine.
+_UNKNOWN_WRITER = 3600  # Seconds of grace, for new records whose writer may be running on another machine.
+_RUNNING_WRITER = 7 * 86400  # A server's process outlives a failed commit by months, and must not delay an erasure.
 
 
 class VacuumReport(NamedTuple):
@@ -114,8 +115,8 @@ class Vacuum:
 
     def _is_abandoned(self, name: ShardName) -> bool:
         running = is_running(name.owner)
-        is_doubtful = running is None and not name.is_copy
-        return not running and name.time <= (min(self._cutoff, self._now - _GRACE) if is_doubtful else self._cutoff)
+        grace = _RUNNING_WRITER if running else _UNKNOWN_WRITER if running is None and not name.is_copy else 0
+        return name.time <= (min(self._cutoff, self._now - grace) if grace else self._cutoff)
 
     def _is_unchanged(self, shard: LoggedShard) -> bool | None:
         """Whether an adopted shard's name still leads to it. None if the file has gone."""

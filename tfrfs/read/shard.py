@@ -103,8 +103,11 @@ class Shard:
         self.source  # noqa: B018  (A shard that has gone is reported before its index is sought.)
         if stored := self._matching_index():
             self._require_listed(stored.summary)
-        # If something has touched the shard since it was indexed, a scan shows whether it is still the same.
-        return stored if stored and stored.is_current(self.source) is not False else None
+        if stored and stored.is_current(self.source) is False:  # Something has touched it since it was indexed.
+            if not self.entry.logged:
+                return None
+            self._confirm(stored, None)
+        return stored
 
     def close(self) -> None:
         self.seeker = None
@@ -125,8 +128,9 @@ class Shard:
 
     def confirm_index(self, progress: Progress = None) -> bool:
         """Read the shard through if the index's label does not vouch for it. Return whether all was valid."""
-        if not (stored := self.stored) or stored.is_current(self.source):
-            return True
+        return not self.stored or self.stored.is_current(self.source) or self._confirm(self.stored, progress)
+
+    def _confirm(self, stored: StoredIndex, progress: Progress) -> bool:
         try:
             found = Index.decode(index_by_scan(self.source, self.entry.max_record_size, progress))
         except CorruptError:  # Damage leaves the numbering as it was, and shows when that record is read.
