@@ -21,9 +21,9 @@ from tfrfs.index.sidecar import IndexOption, StoredIndex
 from tfrfs.parallel import lazy_property, ordered_map, until_failure, usable_cores
 from tfrfs.read.ahead import BlocksAhead
 from tfrfs.read.listing import Entry, Listing, Sources
-from tfrfs.read.shard import LISTINGS, not_as_logged, open_source
+from tfrfs.read.shard import LISTINGS, Shard, not_as_logged, open_source
 from tfrfs.read.tfds import with_split
-from tfrfs.storage.base import FileInfo
+from tfrfs.storage.base import DATASET_FOLDER, FileInfo
 from tfrfs.storage.cache.folder import Cache
 from tfrfs.storage.cache.store import checking
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
@@ -274,7 +274,17 @@ class ShardStream:
                 self._truncation or f"truncated: it has {size:,} of the {expected.size:,} bytes committed"
             )
             return True
-        return Fingerprint.of(size, head, b"")[:2] == expected[:2]
+        if Fingerprint.of(size, head, b"")[:2] != expected[:2]:
+            return False
+        # Other programs may still write to an adopted shard's name. If one has, opening it compares all its content.
+        is_adopted = f"/{DATASET_FOLDER}/" not in self.entry.location.path
+        if (self._uses_index or is_adopted) and self._stored and self._stored.is_current(self.source) is False:
+            try:
+                with contextlib.closing(Shard(self.entry)) as shard:
+                    _ = shard.stored
+            except BadIndexError:
+                return False
+        return True
 
     def _hints(self) -> Hints | None:
         """Record lengths straight from a local index, a block's worth at a time. That saves searching for frames."""
