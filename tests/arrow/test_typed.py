@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import PIL.Image
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -72,6 +73,8 @@ def test_permuted_and_variable_tensors():
     assert features == Features({"p": Tensor((4, 2, 3), "int16"), "v": Tensor((None, None), "uint8")})
     assert [row["p"] for row in rows] == permuted.tolist()
     assert [row["v"] for row in rows] == [[[0, 3], [1, 4], [2, 5]], [[7]]]
+    tfrfs.arrow.write("out", pa.table({"p": pa.ListArray.from_arrays([0, 2], column)}))
+    assert read()[1] == [{"p": permuted.tolist()}]
     tfrfs.arrow.write("out", pa.table({"p": column}), features=Features({"p": Tensor((4, 2, 3), "int8")}))
     assert [row["p"] for row in read()[1]] == permuted.tolist()
 
@@ -103,6 +106,13 @@ def test_structs_and_lists_nest():
     assert second["objects"] == {"name": [], "points": []} and first["map"] == {"key": ["k"], "value": [1]}
     assert [first["note"], second["note"], second["kind"], second["meta"]["time"]] == [None, "é", "y", 0.1]
     assert tfrfs.decode(tfrfs.Reader("out")[0])["meta/id"].tolist() == [1]
+
+
+def test_polars_structs_with_nulls():
+    rows = [{"s": {"a": "x", "l": ["p"], "c": "k"}, "b": b"z"}, {"s": {"a": None, "l": None, "c": None}, "b": None}]
+    fields = pl.Struct({"a": pl.String, "l": pl.List(pl.String), "c": pl.Categorical})
+    tfrfs.arrow.write("out", pl.DataFrame(rows).cast({"s": fields}))
+    assert read()[1] == rows
 
 
 def test_hugging_face_parquet_keeps_its_images_labels_and_shapes():

@@ -184,6 +184,7 @@ def test_nested_json():
 def test_lines_of_text_are_examples_unless_raw():
     convert("in.jsonl", lines({"text": "a"}, {"text": None}, {}))
     assert written({"text": "a"}, {}, {})
+    assert "pass --raw" in convert("in.jsonl", lines({"text": "a"}))
     convert("in.jsonl", lines({"text": "a"}), "--raw")
     assert list(tfrfs.read("out")) == [b"a"]
 

@@ -76,8 +76,8 @@ class _Inference:
             item = self.feature(array.flatten(), _item(hint), path, True)
             if not isinstance(item, Tensor) or isinstance(item, ClassLabel) or None in item.shape:
                 return Sequence(item, length)
-            if length is None and in_list:
-                return Sequence(item)
+            if (length is None and in_list) or permutation_of(type.value_type):
+                return Sequence(item, length)
             encoding = "bytes" if item.dtype == np.float16 else item.encoding
             dtype = str if item.is_text else item.dtype
             return Tensor((length, *item.shape), dtype, encoding=encoding, optional=optional())
@@ -100,9 +100,10 @@ class _Inference:
 
 
 def permutation_of(type: pa.DataType) -> list[int] | None:
-    """The order in which a tensor column's stored axes are to be seen."""
+    """The order in which a tensor column's stored axes are to be seen, if that is another."""
     listed = re.search(r"^extension<arrow\.\w+_shape_tensor.*?permutation=(\[[\d,]*\])", str(type))
-    return json.loads(listed[1]) if listed else None  # pyarrow has no class for tensors of variable shape.
+    order = json.loads(listed[1]) if listed else []  # pyarrow has no class for tensors of variable shape.
+    return None if order == sorted(order) else order
 
 
 def _tensor_shape(type: pa.DataType, hint: Any) -> tuple[int | None, ...] | None:

@@ -1,12 +1,14 @@
 """Taking nested Arrow columns apart."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import pyarrow as pa
 
 from tfrfs.arrow.columns import lengths_of
 from tfrfs.arrow.survey import is_list_type
 from tfrfs.format.frames import offsets_of
+
+_UNVIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
 def leaves(name: str, array: pa.Array) -> Iterator[tuple[str, pa.Array]]:
@@ -27,11 +29,27 @@ def relisted(lists: pa.Array, values: pa.Array) -> pa.Array:
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """The values with no extension type or dictionary around them. A map is a list of keys and values."""
+    """The values with no extension type, dictionary or views. A map is a list of keys and values."""
     if isinstance(array, pa.ExtensionArray):
         return plain(array.storage)
     if pa.types.is_dictionary(array.type):
-        return plain(array.dictionary_decode())
+        return plain(array.dictionary).take(array.indices)
     if pa.types.is_map(array.type):
         return array.cast(pa.list_(pa.struct({"key": array.type.key_type, "value": array.type.item_type})))
-    return array
+    # Polars uses views, which Arrow cannot select from.
+    return (
+        array.cast(retyped(array.type, lambda type: _UNVIEWED.get(type, type)))
+        if any(str(view) in str(array.type) for view in _UNVIEWED)
+        else array
+    )
+
+
+def retyped(type: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+    """The same structs and lists, around changed types."""
+    if pa.types.is_struct(type):
+        return pa.struct([(child.name, retyped(child.type, change)) for child in type])
+    if pa.types.is_fixed_size_list(type):
+        return pa.list_(retyped(type.value_type, change), type.list_size)
+    if is_list_type(type) and not pa.types.is_map(type):
+        return (pa.list_ if pa.types.is_list(type) else pa.large_list)(retyped(type.value_type, change))
+    return change(type)

@@ -85,8 +85,12 @@ def _stored(name: str, feature: Feature, array: pa.Array, levels: list[NDArray[A
         assert isinstance(feature, Tensor | Image)
         if array.null_count and not feature.optional:
             raise ValueError(f"{name!r} is null")
+        order, array = permutation_of(array.type), plain(array)
         present = array.drop_null() if array.null_count else array
-        parts = {"": _image_files(feature, present)} if isinstance(feature, Image) else _tensor_parts(feature, present)
+        if isinstance(feature, Image):
+            parts = {"": _image_files(feature, present)}
+        else:
+            parts = _tensor_parts(feature, present, order)
         for suffix, values in parts.items():
             if array.null_count:
                 is_valid = array.is_valid().to_numpy(zero_copy_only=False)
@@ -108,9 +112,8 @@ def _grouped(values: pa.Array, levels: list[NDArray[Any]]) -> pa.Array:
     return pa.LargeListArray.from_arrays(bounds, values)
 
 
-def _tensor_parts(tensor: Tensor, array: pa.Array) -> dict[str, pa.Array]:
-    """A value, or a list of them, for each tensor."""
-    order, array = permutation_of(array.type), plain(array)
+def _tensor_parts(tensor: Tensor, array: pa.Array, order: list[int] | None) -> dict[str, pa.Array]:
+    """A value, or a list of them, for each tensor, with its axes in that `order`."""
     shapes = None
     if pa.types.is_struct(array.type):
         shapes = array.field("shape").flatten().to_numpy().astype(np.int64).reshape(len(array), len(tensor.shape))
@@ -130,7 +133,7 @@ def _tensor_parts(tensor: Tensor, array: pa.Array) -> dict[str, pa.Array]:
         is_right = None in tensor.shape or (sizes == math.prod(tensor.shape)).all()  # type: ignore[arg-type]
     if not is_right:
         raise ValueError(f"its values do not fill its shape, {tensor.shape}")
-    if order and order != sorted(order):
+    if order:
         seen = np.broadcast_to(tensor.shape, (count, len(order))) if shapes is None else shapes[:, order]  # type: ignore[arg-type]
         places = np.split(np.arange(len(array)), offsets_of(sizes)[1:-1])[:count]
         moved = (
@@ -148,15 +151,14 @@ def _tensor_parts(tensor: Tensor, array: pa.Array) -> dict[str, pa.Array]:
         values = pa.Array.from_buffers(pa.large_binary(), count, buffers)
     if not tensor.stores_shape:
         return {"": values}
-    shapes = (
-        np.broadcast_to([size or 0 for size in tensor.shape], (count, len(tensor.shape))) if shapes is None else shapes
-    )
+    if shapes is None:  # The shape has an axis of size 0.
+        shapes = np.tile([size or 0 for size in tensor.shape], count)
     return {"/shape": _grouped(pa.array(shapes.ravel()), [np.full(count, len(tensor.shape))]), "/value": values}
 
 
 def _image_files(image: Image, structs: pa.Array) -> pa.Array:
     """Hugging Face's images are structs of `bytes` and `path`."""
-    files = plain(structs).field("bytes")
+    files = structs.field("bytes")
     if files.null_count:
         path = structs.field("path")[pc.index(files.is_null(), True).as_py()]
         raise ValueError(f"it holds only the path of an image, {path}: load it with datasets, and write that dataset")

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from tfrfs.arrow.structs import leaves, relisted
+from tfrfs.arrow.structs import leaves, relisted, retyped
 from tfrfs.arrow.survey import Key, is_list_type
 from tfrfs.arrow.text.chunks import Chunk, Line, count_lines, read_chunks
 from tfrfs.arrow.text.conversion import Conversion, Plan, TextOptions, arrow_file, encode_columns, misfit
@@ -104,6 +104,8 @@ class JsonConversion(Conversion[_Part, _Survey]):
                 self._lists_of_objects.setdefault(name, []).append(key)
 
     def explain(self) -> None:
+        if self._found.forms == {"text"} and not self.options.raw:
+            self.note("each line became an Example with the feature 'text': for bare records, pass --raw")
         for key, kinds in self._found.kinds.items():
             if key.name in self.options.types:
                 continue
@@ -256,15 +258,7 @@ def _united(*schemas: pa.Schema | None) -> pa.Schema:
 
 def _without_times(schema: pa.Schema) -> pa.Schema:
     """Arrow takes strings that look like dates for time stamps."""
-
-    def mended(type: pa.DataType) -> pa.DataType:
-        if pa.types.is_struct(type):
-            return pa.struct([(child.name, mended(child.type)) for child in type])
-        if is_list_type(type):
-            return pa.list_(mended(type.value_type))
-        return pa.string() if pa.types.is_timestamp(type) else type
-
-    return pa.schema(mended(pa.struct(schema)))
+    return pa.schema(retyped(pa.struct(schema), lambda type: pa.string() if pa.types.is_timestamp(type) else type))
 
 
 def _kind_of(type: pa.DataType) -> str | None:
