@@ -1,14 +1,17 @@
 import io
+import os
 import pickle
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import tfrfs
 from tests.features.support import assert_same
 from tests.reference import framed
+from tfrfs.cli import cli
 from tfrfs.features import ClassLabel, Features, Tensor, Text, columns
 from tfrfs.read import decoded
 from tfrfs.write import publishing
@@ -67,6 +70,16 @@ def test_they_survive_a_copy_a_link_and_a_failed_overwrite(tmp_path, monkeypatch
     assert features_of(tmp_path / "data") == FEATURES
 
 
+def test_the_longest_names_have_them_too(tmp_path):
+    assert features_of(write(write(tmp_path / ("a" * 250)), features=None, mode="a")) == FEATURES
+
+
+def test_a_repair_keeps_those_of_a_shard_that_was_cut_short(tmp_path):
+    os.truncate(write(tmp_path / "a", 100), 3000)
+    tfrfs.repair(tmp_path / "a", tmp_path / "b")
+    assert features_of(tmp_path / "b") == FEATURES
+
+
 def test_edits_carry_them_to_new_shards(tmp_path):
     with tfrfs.ShardedWriter(tmp_path / "set/{shard}", max_records=2, features=FEATURES) as writer:
         writer.write_many(rows(5))
@@ -85,6 +98,7 @@ def test_labels_of_different_meanings_are_never_joined(tmp_path):
     for join in (tfrfs.concat, tfrfs.convert):
         with pytest.raises(ValueError, match="different features"):
             join([a, b], tmp_path / "c")
+    assert "other features" in CliRunner().invoke(cli, ["append", str(a), str(b)]).output
     tfrfs.remove([a, b], [0, 9])
     assert (features_of(a), features_of(b)) == (FEATURES, RENAMED)
     with pytest.warns(RuntimeWarning, match="gets no features"):

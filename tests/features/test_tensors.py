@@ -86,6 +86,7 @@ def test_strings_keep_their_trailing_zeros():
     assert_same(back(Tensor((None,), bytes), [b"a\0", b""]), strings(b"a\0", b""))
     assert_same(back(Tensor((None, None), str), [["é\0"], [""]]), strings(["é\0"], [""]))
     assert_same(back(Text(), "a\0"), "a\0")
+    assert_same(back(Tensor((), bytes), bytearray(b"a\0")), b"a\0")
 
 
 def test_python_values_are_cast_when_nothing_is_lost():
@@ -93,6 +94,8 @@ def test_python_values_are_cast_when_nothing_is_lost():
     assert_same(back(Tensor((None, 2), "uint8"), []), np.zeros((0, 2), np.uint8))
     assert_same(back(Tensor((2,), "float16"), [1, 0.1]), np.array([1, 0.1], np.float16))
     assert_same(back(Tensor((1,), "complex64"), [0.1 + 1j]), np.array([0.1 + 1j], np.complex64))
+    pairs = np.array([(1, [0.5, 2])], [("a", "int8"), ("b", "float32", (2,))])
+    assert_same(back(Tensor((1,), pairs.dtype), [(1, [0.5, 2])]), pairs)
     assert_same(back(Tensor((), "datetime64[s]"), "2020-01-02"), np.datetime64("2020-01-02", "s"))
 
 
@@ -112,6 +115,7 @@ def test_python_values_are_cast_when_nothing_is_lost():
         (Tensor((), "float32"), 1j, "holds complex128"),
         (Tensor((), "float64", encoding="none"), 0.1, "use the encoding 'bytes'"),
         (Tensor((), "int32"), "7", "holds <U1"),
+        (Tensor((1,), [("a", "int8"), ("b", "float32", (2,))]), [(1.5, [0, 1])], "1.5 does not fit int8"),
         (Tensor((), "S2"), b"abc", "does not fit"),
         (Tensor((), "datetime64[s]"), np.datetime64(1, "ms"), "does not fit"),
         (Tensor((None, 3), "int8"), np.zeros((2, 4), "int8"), r"shape \(2, 4\), where \(None, 3\)"),

@@ -15,6 +15,7 @@ from tfrfs.operations.editor import Editor, Outcome
 from tfrfs.read.listing import Listing
 from tfrfs.read.stream import stream
 from tfrfs.storage.resolve import Resolver
+from tfrfs.write.descriptions import joined_features, sources_features
 
 
 @click.command()
@@ -30,7 +31,8 @@ def append(src: Any, dst: str, dry_run: bool, as_json: bool, **packing: Any) -> 
     if dst == "-":
         raise click.UsageError("standard output cannot be appended to")
     listing = Listing(src, Resolver(packing["storage_options"]), True, packing["max_record_size"])
-    listing.refuse_losing_partitions(listing.resolver.locate_shard(dst))
+    listing.refuse_losing_partitions(target := listing.resolver.locate_shard(dst))
+    packing["features"] = joined_features(sources_features(listing), target)
     if dry_run:
         records = sum(map(len, stream(listing)))
     else:

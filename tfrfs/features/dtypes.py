@@ -55,10 +55,12 @@ def cast(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     if type(value) is not np.ndarray and np.ma.is_masked(value):
         raise ValueError("a tensor cannot hold masked values")
     if dtype.kind == "O":
-        return np.asarray(value, object)
+        return np.asarray(bytes(value) if isinstance(value, bytearray | memoryview) else value, object)
     is_plain = not hasattr(value, "__array__")
-    if is_plain and (dtype.names or dtype.kind in "Mm"):
-        value = np.asarray(value, dtype if dtype.names else f"{dtype.kind}8")
+    if is_plain and dtype.names:
+        return _structures(value, dtype)
+    if is_plain and dtype.kind in "Mm":
+        value = np.asarray(value, f"{dtype.kind}8")
     array = np.asarray(value)
     if array.dtype == dtype:
         return array
@@ -91,6 +93,16 @@ def cast_exactly(array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         raise ValueError(f"a value is outside the range of {name_of(dtype)}") from None
     if changed.any() and (changed := changed & ((array == array) | (result == result))).any():  # NaN is kept.
         raise ValueError(f"{array[changed].flat[0]} does not fit {name_of(dtype)}")
+    return result
+
+
+def _structures(tuples: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """NumPy's own cast would cut each field to fit."""
+    names = dtype.names or ()
+    given = np.asarray(tuples, [(name, object, dtype[name].shape) for name in names])
+    result = np.zeros(given.shape, dtype)
+    for name in names:
+        result[name] = cast(given[name].tolist(), dtype[name].base)
     return result
 
 

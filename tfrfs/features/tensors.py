@@ -197,7 +197,7 @@ class ClassLabel(Tensor):
             raise TypeError(
                 "names must be a list of str, in the order of their numbers: for a count, pass num_classes="
             )
-        self.names = None if names is None else list(map(str, given))
+        self.names = list(map(str, given)) or None
         self.num_classes = len(given) if num_classes is None else operator.index(num_classes)
         if self.num_classes < 0 or (names is not None and self.num_classes != len(given)):
             raise ValueError(f"num_classes cannot be {num_classes} with {len(given):,} names")

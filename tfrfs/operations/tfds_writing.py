@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import itertools
+import posixpath
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -103,11 +104,12 @@ class _FolderWrite:
 
     def identity(self, name: str | None, version: str | None) -> dict[str, Any]:
         """The fields of dataset_info.json, but for its splits."""
-        is_versioned = bool(_VERSION.fullmatch(self._root.name))
-        from_path = re.sub(r"\W", "_", (self._root.beside() if is_versioned else self._root).name, flags=re.ASCII)
+        *_, above, last = f"/{posixpath.normpath(self._root.path)}".split("/")
+        is_versioned = bool(_VERSION.fullmatch(last))
+        from_path = re.sub(r"\W", "_", above if is_versioned else last, flags=re.ASCII)
         fields: dict[str, Any] = {
             "name": from_path if _NAME.fullmatch(from_path) else f"dataset_{from_path}",
-            "version": self._root.name if is_versioned else "1.0.0",
+            "version": last if is_versioned else "1.0.0",
             "fileFormat": "tfrecord",
         }
         if self._old:  # What describes the old rows would be wrong about the new.

@@ -119,7 +119,7 @@ def _find_by_search(found: Found, suffix: str, is_folder: bool) -> None:
 def _find_split(split: TfdsSplit) -> Found:
     found = Found(split.folder)
     try:
-        if not split.folder.path or stat_file(split.folder):
+        if stat_file(split.folder) if split.folder.path else not split.folder.store.has_sidecar(split.folder):
             raise ValueError(f"{split.folder.url} is one file, and only a TFDS folder has splits")
         listed = Search(split.folder, "", {})
         with contextlib.suppress(PermissionError):  # The names are known without a listing.

@@ -63,7 +63,7 @@ class Listing:
             raise TypeError("expected files, not a Reader: pass what it was opened on, or give it to Writer.write_many")
         if max_record_size is not None and operator.index(max_record_size) < 0:
             raise ValueError(f"max_record_size cannot be negative, as {max_record_size} is")
-        is_one = isinstance(src, str | bytes | bytearray | memoryview) or hasattr(src, "read")
+        is_one = isinstance(src, str | bytes | bytearray | memoryview | TfdsSplit) or hasattr(src, "read")
         items = list(src) if isinstance(src, Iterable) and not is_one else [src]
         self._sources = [_source_of(item, resolver, version) for item in items]
         if not self._sources:

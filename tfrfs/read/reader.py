@@ -77,16 +77,15 @@ class Reader(Sequence[bytes]):
     ) -> None:
         resolver = Resolver(storage_options, filesystem, Cache.named(cache, cache_size))
         listing = Listing(with_split(src, split), resolver, index, max_record_size, version=version)
-        self._open(listing, split, allow_damage)
+        self._open(listing, allow_damage)
 
-    def _open(self, listing: Listing, split: str | None, allow_damage: bool) -> None:
+    def _open(self, listing: Listing, allow_damage: bool) -> None:
         self.cache = listing.resolver.cache
         self._shards = ShardSequence(listing, allow_damage=allow_damage)
         self._positions: Positions = range(self._shards.count)
-        self._split = split
-        if split is not None:
-            spans = ((shard.first, shard.entry.span.wanted) for shard in self._shards.all if shard.entry.span)
-            self._positions = positions_of_runs(range(first + run.start, first + run.stop) for first, run in spans)
+        self._is_split = not self._shards.snapshot and any(shard.entry.span for shard in self._shards.all)
+        if self._is_split:
+            self._positions = positions_of_runs(map(_wanted_positions, self._shards.all))
         self._is_view = False
         self._keys: dict[str, Keys] = {}
 
@@ -199,7 +198,7 @@ class Reader(Sequence[bytes]):
 
     def blocks(self) -> Generator[Block, None, None]:
         """The records in order, a block at a time, fetched ahead."""
-        if self._split is not None and not (self._is_view or self._shards.closed):
+        if self._is_split and not (self._is_view or self._shards.closed):
             # TFDS's shards have no indexes, and making them first would read everything twice.
             yield from blocks_of_entries([shard.entry for shard in self._shards.all], self._shards.concurrency)
             return
@@ -259,8 +258,6 @@ class Reader(Sequence[bytes]):
             view = f".select({len(positions)} records, {self._selection[:16]})"
         snapshot = self._shards.snapshot
         name = f"{snapshot.log.root.url!r} at version {self.version}" if snapshot else f"{shards[0].url!r}{more}"
-        if self._split is not None and not self._is_view:
-            return f"<tfrfs.Reader {name}, split {self._split!r}, {len(self)} records>"
         return f"<tfrfs.Reader {name}, {self._shards.ends[-1]} records>{view}"
 
     def _view(self, positions: Positions) -> Self:
@@ -330,8 +327,13 @@ def reopened(reader: Reader, version: int) -> Reader:
     if not (latest := latest_of(reader)) or reader._is_view or version == reader.version:
         return reader
     other, snapshot = Reader.__new__(Reader), Snapshot(latest.log, Snapshot.open(latest.log.root, version).header)
-    other._open(reader._shards.listing.of(snapshot), None, reader._shards.allow_damage)
+    other._open(reader._shards.listing.of(snapshot), reader._shards.allow_damage)
     return other
+
+
+def _wanted_positions(shard: Shard) -> range:
+    wanted = shard.entry.span.wanted if shard.entry.span else range(shard.records)
+    return range(shard.first + wanted.start, shard.first + wanted.stop)
 
 
 def fingerprint_of(reader: Reader, with_content: bool) -> str:

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import hashlib
 import json
+import os
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +20,8 @@ from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.shard import open_source
 from tfrfs.read.tfds import FEATURES_FILE, TfdsFolder, read_small, tfds_folders
 from tfrfs.storage.base import SIDE_FOLDER, FileInfo, Location
+
+_LONGEST_NAME = 246  # Bytes. With the suffix, that stays within 255.
 
 VERSION = 1
 METADATA_KEY = "features"  # In a dataset's metadata.
@@ -119,7 +123,9 @@ def features_in(folder: TfdsFolder) -> Features | None:
 
 def features_file(shard: Location) -> Location:
     shard = shard.store.link_target(shard)
-    return shard.beside(SIDE_FOLDER, f"{shard.name}.features")
+    name = os.fsencode(shard.name)
+    stem = shard.name if len(name) <= _LONGEST_NAME else hashlib.blake2b(name, digest_size=16).hexdigest()
+    return shard.beside(SIDE_FOLDER, f"{stem}.features")
 
 
 def read_descriptions(file: Location) -> tuple[list[Description], FileInfo | None]:

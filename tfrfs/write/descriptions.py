@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import errno
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -51,13 +52,24 @@ def put_features(shard: Location, content: Content | None) -> None:
     with contextlib.suppress(PermissionError):  # Without the right to list, stores answer so for a missing name.
         if (existing := shard.find()) and existing.size is None:  # A pipe or a device.
             return
+    is_conditional = True
     for _ in range(_TRIES):
         earlier, info = read_descriptions(file)
         alike = [each for old in earlier if old.features == document for each in old.shards if each != new]
         others = [old for old in earlier if old.features != document][:_KEPT_DESCRIPTIONS]
         encoded = encode_descriptions([Description([new, *alike[:_KEPT_CONTENTS]], document), *others])
-        with contextlib.suppress(FileExistsError, ConflictError):
-            return file.put([encoded], info or "absent", Traits(like=shard if existing else None))
+        expect: Expect = (info or "absent") if is_conditional else "anything"
+        try:
+            with file.store.lock(file):
+                return file.put([encoded], expect, Traits(like=shard if existing else None))
+        except ConflictError:
+            pass
+        except FileExistsError:  # Unless it can be seen now, this writer may not read it.
+            is_conditional = bool(read_descriptions(file)[1])
+        except OSError as error:
+            if error.errno != errno.ENOSYS or not is_conditional:
+                raise
+            is_conditional = False  # The server takes no preconditions.
     raise ConflictError(shard.url, "other writers keep changing its features, so nothing was written")
 
 
