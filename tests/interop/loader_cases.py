@@ -117,6 +117,29 @@ def test_states_pass_between_loaders_layouts_and_batch_sizes(path, tmp_path, shu
     assert sorted(seen) == list(range(400))
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_loaders_state_from_after_the_loop_starts_the_next_epoch(path, workers):  # noqa: F811
+    loader = StatefulDataLoader(Dataset(path), 50, num_workers=workers)
+    take(loader)
+    state, following = saved(loader), take(loader)
+    for kind in (StatefulDataLoader, DataLoader):
+        resumed = kind(Dataset(path), 50, num_workers=workers)
+        resumed.load_state_dict(state)
+        assert take(resumed) == following
+
+
+def test_an_epoch_ends_as_it_began_with_or_without_a_cache(path, tmp_path):  # noqa: F811
+    cached, bare = (DataLoader(Dataset(path, buffer_size=9000, **each), 10) for each in ({"cache": tmp_path / "c"}, {}))
+    for before, after in ((cached, bare), (bare, cached)):
+        whole, states = zip(*((numbers_of(batch), saved(before)) for batch in before), strict=True)
+        finished = saved(before)
+        after.load_state_dict(states[7])
+        assert take(after) == list(whole[8:])
+        own = take(after)
+        after.load_state_dict(finished)
+        assert take(after) == own != take(before)
+
+
 def test_a_stateful_loader_names_the_way_to_another_layout(path):  # noqa: F811
     loader = StatefulDataLoader(Dataset(path), 8, num_workers=2)
     take(loader, 3)

@@ -130,7 +130,7 @@ class Dataset(IterableDataset[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`. Raises `ValueError` if the data or the order has changed."""
-        self._feed.load([state])
+        self._feed.load(state)
         self._counted_here()
 
     def __getstate__(self) -> dict[str, Any]:

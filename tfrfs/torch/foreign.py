@@ -25,16 +25,16 @@ def loader_batching() -> tuple[int, bool]:
     return 1, False
 
 
-def dataset_states(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """The state of each worker's dataset if `state` is a `StatefulDataLoader`'s, or else `state` itself."""
-    if not isinstance(state, Mapping):
-        return [state]
+def dataset_states(state: Mapping[str, Any]) -> tuple[list[Mapping[str, Any]], bool]:
+    """Of a `StatefulDataLoader`'s state: each worker's dataset's, and whether the loop had ended. Others stay whole."""
+    if not isinstance(state, Mapping) or "_iterator_finished" not in state:
+        return [state], False
     if "_snapshot" not in state:
-        return [state.get("dataset_state", state)]
+        return [state["dataset_state"]], state["_iterator_finished"]
     if state["_steps_since_snapshot"]:
         raise ValueError("cannot resume: the state was saved between two snapshots, so only a StatefulDataLoader can")
-    workers = state["_snapshot"]["_worker_snapshots"].values()
-    return [worker["dataset_state"] for worker in sorted(workers, key=lambda worker: worker["worker_id"])]
+    workers = sorted(state["_snapshot"]["_worker_snapshots"].values(), key=lambda worker: worker["worker_id"])
+    return [worker["dataset_state"] for worker in workers], state["_iterator_finished"]
 
 
 def drop_workers(loader: DataLoader[Any]) -> None:

@@ -79,7 +79,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, which a `Dataset` or a `StatefulDataLoader` may have saved too."""
-        self.dataset._feed.load(dataset_states(state), is_whole=True)
+        self.dataset._feed.load_whole(*dataset_states(state))
         self.dataset._counted_here()
 
     def _current_topology(self) -> Topology:

@@ -36,12 +36,16 @@ class Feed:
     def set_epoch(self, epoch: int) -> None:
         self._counter.choose(integer("epoch", epoch, least=0))
 
-    def load(self, states: Sequence[Mapping[str, Any]], is_whole: bool = False) -> None:
-        """Make the next pass go on from a state. If `is_whole`, these must be the states of all a rank's workers."""
-        places = [place_of(self._epochs, state) for state in states]
-        self._loaded, self._place = Place(joined(places)) if is_whole else places[0], None
-        if not self._counter.has_new_choice:
-            self._counter.move(self._loaded.plan.epoch, self._counter.read()[1])
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass go on from `state`, which may be one worker's."""
+        self._keep(place_of(self._epochs, state))
+
+    def load_whole(self, states: Sequence[Mapping[str, Any]], is_over: bool) -> None:
+        """The same, from the states of all a rank's workers. `is_over` if they were saved after the loop."""
+        plan = joined([place_of(self._epochs, state) for state in states])
+        if is_over or not plan.is_begun:  # An epoch that has not begun is free to take the order that suits it here.
+            plan = Plan.start(self._epochs, plan.epoch + plan.is_begun, plan.topology)
+        self._keep(Place(plan))
 
     @property
     def is_resuming(self) -> bool:
@@ -81,6 +85,11 @@ class Feed:
         """A pass has told its caller that it is over. Other workers may go on, so a worker keeps its place."""
         if seat.worker is None and self._place is place:
             self._place = None
+
+    def _keep(self, loaded: Place) -> None:
+        self._loaded, self._place = loaded, None
+        if not self._counter.has_new_choice:
+            self._counter.move(loaded.plan.epoch, self._counter.read()[1])
 
     def _upcoming(self, epoch: int, topology: Topology) -> Place:
         loaded = self._loaded

@@ -5,7 +5,7 @@ from typing import Any
 
 from tfrfs.format.scan import OnCorrupt
 from tfrfs.read.reader import Reader
-from tfrfs.training.arguments import integer, member, require_callable, require_equal
+from tfrfs.training.arguments import integer, require_callable, require_equal
 from tfrfs.training.dealing import Topology
 from tfrfs.training.epochs import VERSIONS, Epochs
 from tfrfs.training.mixing import Mix
@@ -75,11 +75,6 @@ class Order:
     ) -> Plan:
         """The rest of the epoch that `state` was saved in. Raises `ValueError` if the data or the order has changed."""
         return place_of(self.epochs, state).whole().on(Topology(world_size, workers, batch_size, drop_last).checked())
-
-    def span(self, rank: int = 0, world_size: int = 1) -> range:
-        """The places in an epoch that `share` gives to `rank`."""
-        rank, world_size = member("rank", rank, "world_size", world_size)
-        return self.epochs.whole(Topology(world_size)).span(rank)
 
     def share(
         self,
