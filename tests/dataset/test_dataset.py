@@ -231,11 +231,19 @@ def test_a_follower_loses_its_shards_part_way(dataset):
         assert [list(records) for _, records in dataset.follow(1, timeout=0)] == [[], B]
 
 
+def test_overwriting_an_export_leaves_the_dataset_whole(dataset, tmp_path_factory):
+    add(dataset, A)
+    (url,) = dataset.export(tmp_path_factory.mktemp("out") / "t-{shard}")
+    with open(url, "wb") as file:
+        file.write(b"another program's output")
+    assert list(tfrfs.read(dataset)) == A
+
+
 def test_export_links_local_files(dataset, tmp_path_factory):
     out = tmp_path_factory.mktemp("out")
     add(dataset, A + B + C, max_records=3)
     for _ in range(2):
-        urls = dataset.export(out / "t-{shard}")
+        urls = dataset.export(out / "t-{shard}", link=True)
     assert all(map(os.path.samefile, urls, dataset.files())) and tfrfs.verify(out) == []
     with tfrfs.Writer(urls[0], "a") as writer:
         writer.write(b"only in the export")

@@ -88,7 +88,7 @@ def test_requests_do_not_grow_with_the_log(request, memory, server):
         stub.actions()
         assert len(tfrfs.Reader(place.root, **place.kw)) == len(tfrfs.Reader(local))
         counting = len(stub.actions())
-        assert len(tfrfs.Reader(place.root, version=7, **place.kw)) == 7 and len(stub.actions()) <= 8
+        assert len(tfrfs.Reader(place.root, version=7, **place.kw)) == 7 and len(stub.actions()) <= 5
         reader = tfrfs.Reader(place.root, **place.kw)
         assert reader[0] == A[0] and len(stub.actions()) <= 24
         assert reader[0] == A[0] and len(stub.actions()) <= 1

@@ -18,7 +18,7 @@ from tfrfs.format.scan import Progress
 from tfrfs.operations.editor import Selection
 from tfrfs.parallel import ordered_map
 from tfrfs.read.dataset_log import Log, Snapshot
-from tfrfs.read.log_entries import LoggedShard
+from tfrfs.read.log_entries import Header, LoggedShard
 from tfrfs.read.stored_features import features_at
 from tfrfs.storage.base import Location
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions
@@ -92,13 +92,7 @@ class Dataset:
         log = Log(self._root)
         versions = range(1, log.latest().version + 1)
         wanted = versions if last is None else versions[max(0, len(versions) - operator.index(last)) :]
-        return [
-            CommitInfo(
-                *(each.version, datetime.fromtimestamp(each.time, UTC), str(each.operation)),
-                *(each.records, each.shards, each.added, each.removed, each.id),
-            )
-            for each in ordered_map(log.header, wanted, log.threads)
-        ]
+        return list(map(_described, ordered_map(log.header, wanted, log.threads)))
 
     def files(self, version: int | None = None) -> list[str]:
         """The URLs of a version's shards, in order. They are ordinary TFRecord files, all with one codec."""
@@ -211,14 +205,21 @@ class Dataset:
         return Vacuum(self._committer(), older_than).run()
 
     def export(
-        self, pattern: Name, version: int | None = None, *, mode: str = "w", progress: Progress = None
+        self,
+        pattern: Name,
+        version: int | None = None,
+        *,
+        mode: str = "w",
+        link: bool = False,
+        progress: Progress = None,
     ) -> list[str]:
-        """Make a plain set of shards of a version, by hard links or copies on the server, and return their URLs.
+        """Make a plain set of shards of a version, by copies in the kernel or on the server. Return their URLs.
 
-        `pattern` and `mode` are as for `split`.
+        `pattern` and `mode` are as for `split`. `link` makes hard links where it can: they take no space, but another
+        program that writes to one changes the dataset.
         """
         options = WriteOptions(self._resolver, mode, None, None, None, False, True)
-        return exporting.export(self.at(version), pattern, options, progress)
+        return exporting.export(self.at(version), pattern, options, link, progress)
 
     def follow(
         self, after: int = 0, *, timeout: float | None = None, max_record_size: int | None = None
@@ -251,3 +252,11 @@ class Dataset:
         adding.adopt(committer := self._committer(), max_record_size)
         options = self._options("infer", None, None, False, True)
         return rewriting.Rewrite(committer, self.at(version), options, max_record_size, progress)
+
+
+def _described(header: Header) -> CommitInfo:
+    made, counts = (
+        datetime.fromtimestamp(header.time, UTC),
+        (header.records, header.shards, header.added, header.removed),
+    )
+    return CommitInfo(header.version, made, str(header.operation), *counts, header.id)
