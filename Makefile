@@ -24,7 +24,7 @@ lint: .venv/.test .venv/.interop .venv/.lint
 
 # These peers pin versions of PyTorch, protobuf and Beam that the calls which are raced do not need.
 bench: .venv/.test .venv/.interop .venv/.bench seaweedfs
-	$(BIN)/pip install -q --no-deps rustfrecord tensorflow-metadata tfx-bsl
+	$(BIN)/pip install -q --no-deps litdata rustfrecord tensorflow-metadata tfx-bsl
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # `make test` runs a seeded sample of this.

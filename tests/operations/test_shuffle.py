@@ -9,10 +9,12 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import tfrfs
 from tests.cache.support import in_processes, make, start
 from tests.reference import framed, make_records, parsed, write
+from tfrfs.cli import cli
 
 RECORDS = [b"%05d" % number + record for number, record in enumerate(make_records(3000, 0, 200))]
 
@@ -131,3 +133,15 @@ def test_bad_options(options):
     with pytest.raises((ValueError, TypeError, OSError), match=f"{next(iter(options))}|integer"):
         tfrfs.shuffle("in", "out", **options)
     assert not os.path.exists("out")
+
+
+def test_the_command():
+    def run(line, **more):
+        return CliRunner().invoke(cli, line.split(), **more)
+
+    line = "shuffle in out/{shard}.gz --seed 3 --max-records 1000 --buffer-size 64K --temp-dir spill"
+    assert run(line).stdout == "wrote 3,000 records to out/{shard}.gz\n"
+    assert run(line).exit_code == 1  # It needs --overwrite.
+    assert run("shuffle in one-{shard} --seed 3").exit_code == 0
+    piped = parsed(run("shuffle - - --seed 3", input=framed(RECORDS)).stdout_bytes)
+    assert list(tfrfs.read("out")) == list(tfrfs.read("one-0")) == list(piped) != RECORDS

@@ -1,4 +1,4 @@
-"""Commands that make new shards from other data: pack, convert and repair."""
+"""Commands that make new shards from other data: pack, convert, shuffle and repair."""
 
 import contextlib
 import itertools
@@ -21,6 +21,7 @@ from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD, Block
 from tfrfs.format.parser import too_large
 from tfrfs.format.scan import Progress
 from tfrfs.operations.repair import salvage, tidy
+from tfrfs.operations.shuffling import DEFAULT_BUFFER_SIZE
 from tfrfs.parallel import ordered_map
 from tfrfs.read.conditions import fitting_blocks
 from tfrfs.read.listing import Entry, Listing
@@ -154,6 +155,32 @@ def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool,
             if is_sharded(dst, writing["max_records"], writing["max_bytes"]):
                 writing["max_bytes"] = sys.maxsize if writing["max_bytes"] is None else writing["max_bytes"]
             records = tfrfs.convert(src, dst, where=where, progress=progress, **writing)
+    report_written(as_json, records, dst)
+
+
+@click.command()
+@options.sources
+@options.destination
+@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Equal seeds give equal orders.")
+@click.option(
+    "--buffer-size",
+    type=options.SIZE,
+    default=DEFAULT_BUFFER_SIZE,
+    help=f"The most bytes of records to hold in memory.  [default: {DEFAULT_BUFFER_SIZE >> 20}M]",
+)
+@click.option("--temp-dir", metavar="FOLDER", help="Where the others wait.  [default: $TMPDIR, or /var/tmp]")
+@options.shard_limits
+@options.writing
+@options.as_json
+def shuffle(src: Any, dst: Any, as_json: bool, **writing: Any) -> None:
+    """Write the records of SRC, which may be larger than memory, to DST in a random order.
+
+    DST may be one of the sources, or hold {shard} with a limit for each shard.
+    """
+    if is_sharded(dst, writing["max_records"], writing["max_bytes"]) and writing["max_bytes"] is None:
+        writing["max_bytes"] = sys.maxsize
+    with console.progress("shuffling") as progress:
+        records = tfrfs.shuffle(src, dst, progress=progress, **writing)
     report_written(as_json, records, dst)
 
 
