@@ -63,6 +63,15 @@ def test_records_that_are_no_files_are_counted():
     assert "passed over 1 record " in run("unpack a out").stderr and contents("out") == {"x": b"1", "large": LARGE}
 
 
+def test_a_version_of_a_dataset():
+    for name in "xy":
+        with tfrfs.Dataset("set").writer() as writer:
+            writer.write(tfrfs.encode({"filename": name, "data": b"1"}))
+    assert [run(f"ls set {option}").stdout for option in ("", "--version 1")] == ["x\ny\n", "x\n"]
+    run("unpack set out --version 1")
+    assert contents("out") == {"x": b"1"}
+
+
 def test_through_pipes():
     packed = store(Path("a.gz"), [("x", b"1")]).read_bytes()
     assert piped("ls -", packed) == b"x\n"

@@ -151,6 +151,15 @@ def test_reading_on_fetches_ahead_and_a_listing_reads_no_small_file(s3, watched)
     assert len(proxy.log) < 15 and sum(request.received for request in proxy.log) < len(LARGE) + PART_SIZE
 
 
+def test_a_cache_keeps_what_was_read(s3, watched, tmp_path):
+    store(s3 / "a", [("large", LARGE)], key="filename", **s3.kw)
+    proxy, seen = watched(s3)
+    for _ in range(2):
+        proxy.log.clear()
+        assert opened(seen / "a", cache=tmp_path, **seen.kw).cat("large") == LARGE
+    assert sum(request.received for request in proxy.log) < PART_SIZE
+
+
 def test_a_failing_store_is_not_taken_for_a_missing_file(s3, watched):
     store(s3 / "a", [(f"{n}.txt", b"x") for n in range(5000)], key="filename", **s3.kw)
     proxy, seen = watched(s3)

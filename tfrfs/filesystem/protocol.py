@@ -18,7 +18,7 @@ from tfrfs.index.sidecar import IndexOption
 from tfrfs.parallel import lazy_property, ordered_map
 from tfrfs.read.listing import Sources
 from tfrfs.read.reader import Reader
-from tfrfs.storage.resolve import StorageOptions
+from tfrfs.storage.resolve import Name, StorageOptions
 from tfrfs.uploads.retrieving import StoredFile
 
 _ROOT = re.compile(r"\A(?:\.?(?:/|\Z))+")
@@ -43,6 +43,8 @@ class TFRecordFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         version: int | None = None,
         index: IndexOption = True,
         max_record_size: int | None = None,
+        cache: Name | None = None,
+        cache_size: int | None = None,
         storage_options: StorageOptions = None,
         filesystem: Any = None,
     ) -> None:
@@ -50,7 +52,8 @@ class TFRecordFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         if isinstance(fo, str) and not fo:
             raise ValueError("name the shards that hold the files, as in tfrfs://a.jpg::./photos or with fo=")
         if isinstance(fo, OpenFile):
-            fo, filesystem = fo.path, fo.fs
+            lazy: Any = fo
+            fo, filesystem = lazy.path, lazy.fs
         elif target_protocol:
             filesystem = fsspec.filesystem(target_protocol, **target_options or {})
         elif target_options:
@@ -61,6 +64,8 @@ class TFRecordFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
                 version=version,
                 index=index,
                 max_record_size=max_record_size,
+                cache=cache,
+                cache_size=cache_size,
                 storage_options=storage_options,
                 filesystem=filesystem,
             )
