@@ -145,3 +145,21 @@ def test_the_command():
     assert run("shuffle in one-{shard} --seed 3").exit_code == 0
     piped = parsed(run("shuffle - - --seed 3", input=framed(RECORDS)).stdout_bytes)
     assert list(tfrfs.read("out")) == list(tfrfs.read("one-0")) == list(piped) != RECORDS
+
+
+def test_a_versioned_dataset_gets_a_new_version_unless_it_has_changed():
+    dataset, calls = tfrfs.Dataset("set"), itertools.count()
+
+    def append(_):
+        if not next(calls):
+            with dataset.writer() as writer:
+                writer.write(b"late")
+
+    assert tfrfs.shuffle("in", dataset) == 3000
+    with pytest.raises(tfrfs.ConflictError, match="since version 1"):
+        tfrfs.shuffle(dataset, dataset, progress=append)
+    before = list(tfrfs.read("set"))
+    assert CliRunner().invoke(cli, ["shuffle", "in", "set"]).exit_code == 1  # It needs --overwrite.
+    assert CliRunner().invoke(cli, ["shuffle", "set", "set", "--seed", "1"]).exit_code == 0
+    after = list(tfrfs.read("set"))
+    assert dataset.version == 3 and after != before and sorted(after) == sorted(before) == [*RECORDS, b"late"]

@@ -177,10 +177,11 @@ def shuffle(src: Any, dst: Any, as_json: bool, **writing: Any) -> None:
 
     DST may be one of the sources, or hold {shard} with a limit for each shard.
     """
-    if is_sharded(dst, writing["max_records"], writing["max_bytes"]) and writing["max_bytes"] is None:
+    dataset = find_dataset(dst, writing["storage_options"])
+    if not dataset and is_sharded(dst, writing["max_records"], writing["max_bytes"]) and writing["max_bytes"] is None:
         writing["max_bytes"] = sys.maxsize
     with console.progress("shuffling") as progress:
-        records = tfrfs.shuffle(src, dst, progress=progress, **writing)
+        records = tfrfs.shuffle(src, dataset or dst, progress=progress, **writing)
     report_written(as_json, records, dst)
 
 

@@ -131,6 +131,8 @@ def commit_shards(
             _mark(log.root, [])
         elif mode == "x":
             raise log.root.refusal("absent")
+        elif staging.base not in (None, latest.version):
+            raise ConflictError(log.root.url, f"it has changed since version {staging.base}, so nothing was replaced")
         elif mode == "a" and staging.features and _features_at(log, latest) not in (None, staging.features):
             raise ConflictError(log.root.url, "another commit has given it other features, so nothing was added")
         codec = latest.codec if latest.version and mode == "a" else staging.packing.codec

@@ -60,6 +60,7 @@ class Staging:
     indexed: bool = True
     key: KeyRule | None = None
     features: Features | None = None
+    base: int | None = None  # If set, the commit is refused unless this is still the latest version.
     owner: str = field(default_factory=write_ids.WriteId.new)
 
     def writer(self, partition: str = "") -> "StagingWriter":

@@ -32,6 +32,10 @@ class DatasetWriter(StagingWriter):
                 self._flush()
                 return self._commit(id)
 
+    def require_latest(self, version: int | None) -> None:
+        """Have the first commit raise `ConflictError` unless it comes directly after this version."""
+        self._staged.staging = dataclasses.replace(self._staged.staging, base=version)
+
     def _publish(self) -> None:
         self._commit(self._id)
 
@@ -40,5 +44,7 @@ class DatasetWriter(StagingWriter):
         if shards or id is not None or self.version is None:
             header, self.is_duplicate = commit_shards(self._committer, staging, shards, id, self._metadata)
             self.version, self._metadata = header.version, {}
-            self._staged.staging = dataclasses.replace(staging, mode="a", since=max(staging.since, header.version))
+            self._staged.staging = dataclasses.replace(
+                staging, mode="a", base=None, since=max(staging.since, header.version)
+            )
         return self.version

@@ -67,13 +67,24 @@ def convert(
     return int(commit(listing, blocks, dst, mode or "a", index=index, key=key, **packing, **sizes).count)
 
 
-def commit(listing: Listing, blocks: Generator[Block, None, None], dataset: Any, mode: str, **options: Any) -> Any:
-    """Make `blocks`, which come from `listing`, one commit of a `Dataset`. Returns its closed writer."""
+def commit(
+    listing: Listing,
+    blocks: Generator[Block, None, None],
+    dataset: Any,
+    mode: str,
+    base: int | None = None,
+    **options: Any,
+) -> Any:
+    """Make `blocks`, which come from `listing`, one commit of a `Dataset`. Returns its closed writer.
+
+    With `base`, no other commit may have come after that version.
+    """
     listing.refuse_losing_partitions(root := dataset._root)
     features = joined_features(sources_features(listing), root)
     if options["max_bytes"] is None:
         del options["max_bytes"]  # The dataset has a limit of its own.
     with contextlib.closing(blocks), dataset.writer(mode, features=features, **options) as writer:
+        writer.require_latest(base)
         for block in blocks:
             writer.write_block(block)
     return writer

@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 from tfrfs.format.frames import BLOCK_SIZE, Block, count_sound
 from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import IndexOption
-from tfrfs.operations.convert import rewrite
+from tfrfs.operations.convert import commit, rewrite
+from tfrfs.read.dataset_log import Versioned
 from tfrfs.read.listing import Listing, Sources
 from tfrfs.read.stream import stream
 from tfrfs.storage.resolve import Name, Resolver, StorageOptions, Target
@@ -37,7 +38,7 @@ _LARGE_TEMP_DIR = "/var/tmp"  # Many systems keep /tmp in memory.
 
 def shuffle(
     src: Sources,
-    dst: Target,
+    dst: Target | Versioned,
     *,
     seed: int = 0,
     max_records: int | None = None,
@@ -60,6 +61,7 @@ def shuffle(
 
     It holds `buffer_size` bytes of records, and keeps the rest, uncompressed, in private, nameless files in `temp_dir`.
     All else is as for `convert`: with `max_records` or `max_bytes`, `dst` is a pattern, and it may name the sources.
+    A `Dataset` as `dst` gets a new version, with only these records.
     """
     for name, number, least in (("seed", seed, 0), ("buffer_size", buffer_size, 1)):
         if operator.index(number) < least:
@@ -75,7 +77,14 @@ def shuffle(
         with contextlib.closing(stream(listing, progress=progress)) as blocks:
             yield from sorter.sort(_Ranked(bits.random_raw(len(block)), block) for block in blocks)
 
-    return rewrite(listing, dst, options, shuffled(), limits)
+    if not isinstance(dst, Versioned):
+        return rewrite(listing, dst, options, shuffled(), limits)
+    # In place, it must not drop what others have committed meanwhile.
+    read, root = listing.snapshot, dst._root  # type: ignore[attr-defined]
+    base = read.header.version if read and read.log.root.same_as(root) else None
+    packing = {"compression": compression, "level": level, "chunk_size": chunk_size, "single_member": single_member}
+    others = {"max_records": max_records, "max_bytes": max_bytes, "index": index, "key": key}
+    return int(commit(listing, shuffled(), dst, "w" if base else mode, base, **packing, **others).count)
 
 
 class _Ranked(NamedTuple):
