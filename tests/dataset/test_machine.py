@@ -253,14 +253,14 @@ class S3Machine(Machine):
 
     @contextlib.contextmanager
     def failing(self, faults, then=None):
-        """A burst of faults for the next entry's PUT. From the first on, `then` answers every other request."""
+        """A burst of faults for the next entry's PUT. From the first on, `then` answers other requests for the log."""
         faults, puts = list(faults), []
 
         def fault(request):
             if request.action == "PutObject" and "/log/" in request.name and faults:
                 puts.append(request)
                 return faults.pop(0)
-            return then if puts else None
+            return then if puts and "/log/" in request.name else None
 
         self.server.fault = fault
         tfrfs.set_retry_policy(tfrfs.RetryPolicy(patience=0.5) if then else None)

@@ -14,6 +14,7 @@ from tests import servers
 from tests.dataset.support import NOW, add, batch, holders, shard_files
 from tests.reference import framed, noise, write
 from tfrfs.dataset import committing, vacuum
+from tfrfs.features import Features, Text
 from tfrfs.storage.local_stages import RenameStage
 
 A, B = batch("a"), batch("b")
@@ -94,6 +95,27 @@ def test_only_our_own_files_are_deleted(local, tmp_path):
     report = dataset.vacuum(NOW)
     assert (report.foreign, report.is_erased) == ([local / "set/a", local / "elsewhere/linked"], False)
     assert {name: local.get(name) for name in mine} == mine and list(tfrfs.read(local / "elsewhere")) == B
+
+
+def test_links_neither_lead_a_vacuum_out_nor_lose_their_targets(local, tmp_path):
+    write(local / "elsewhere/a", A)
+    write(local / "set/b", B)
+    (tmp_path / "set/a").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "set/c").symlink_to("b")
+    dataset = tfrfs.Dataset(local / "set")
+    dataset.remove([0, 3])
+    report = dataset.vacuum(NOW)
+    assert (report.deleted, report.foreign) == ([], [local / "set/a/a", local / "set/b"])
+    assert list(tfrfs.read(dataset)) == A[1:] + B[1:] + B and list(tfrfs.read(local / "elsewhere")) == A
+
+
+def test_an_adopted_shard_goes_with_all_its_side_files(local):
+    with tfrfs.Writer(local / "a", features=Features({"id": Text()}), key="id") as writer:
+        writer.write({"id": "someone"})
+    dataset = tfrfs.Dataset(local.root)
+    dataset.remove([0])
+    assert dataset.vacuum(NOW).is_erased and holders(local, b"someone") == []
+    assert [name for name in local.names() if not name.startswith(".tfrfs-dataset")] == [".tfrfs/sets/dataset"]
 
 
 def test_what_was_staged_before_adoption_is_erased(local):

@@ -16,6 +16,7 @@ from tfrfs.format.key_values import KeyRule
 from tfrfs.index.sidecar import Sidecar, index_beside
 from tfrfs.parallel import for_each
 from tfrfs.read.log_entries import LoggedShard
+from tfrfs.read.stored_features import features_file
 from tfrfs.storage import write_ids
 from tfrfs.storage.base import DATASET_FOLDER, Location, Traits, cleaning_up
 from tfrfs.write.output import Output
@@ -144,5 +145,11 @@ class StagingWriter(Sink):
 
 def delete_shard(shard: Location) -> None:
     """The shard goes last, so that a deletion which stops part way can be found and finished."""
-    for file in (index_beside(shard), shard):
+    for file in (*side_files(shard), shard):
         file.store.remove(file)
+
+
+def side_files(shard: Location) -> list[Location]:
+    """The index holds the keys too. Only an adopted shard has its features beside it, and a link's are its target's."""
+    has_features = not ShardName.of(shard.path) and shard.store.link_target(shard) is shard
+    return [index_beside(shard), *([features_file(shard)] if has_features else [])]

@@ -5,14 +5,15 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from datetime import timedelta
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from tfrfs.dataset.committing import Committer, Proposal
-from tfrfs.dataset.staging import SHARDS, ShardName, delete_shard
+from tfrfs.dataset.staging import SHARDS, ShardName, delete_shard, side_files
 from tfrfs.errors import ConflictError
-from tfrfs.index.sidecar import fingerprint_of, index_beside
+from tfrfs.index.sidecar import fingerprint_of
 from tfrfs.parallel import for_each, ordered_map
 from tfrfs.read.log_entries import Body, LoggedShard, Operation
 from tfrfs.storage.base import SIDE_FOLDER, Location
@@ -82,7 +83,9 @@ class Vacuum:
         retained = self._kept - _paths(log.shards(latest.version))
         adopted = log.body(1).added if log.header(1).operation is Operation.ADOPT else ()
         retired = [shard for shard in adopted if shard.path not in self._kept]
-        states = dict(zip(retired, ordered_map(self._is_unchanged, retired, log.threads), strict=True))
+        in_use = {root.below(shard.path).identity for shard in adopted if retired and shard.path in self._kept}
+        owned = ordered_map(lambda shard: self._is_ours(shard, in_use), retired, log.threads)
+        states = dict(zip(retired, owned, strict=True))
         unused = [name for name in self._files if name.path not in self._kept]
         swept = {name.path for name in unused if name.path in self._listed or self._is_abandoned(name)}
         doomed = self._fence(swept | {shard.path for shard in retired if states[shard]})
@@ -118,11 +121,15 @@ class Vacuum:
         grace = _RUNNING_WRITER if running else _UNKNOWN_WRITER if running is None and not name.is_copy else 0
         return name.time <= (min(self._cutoff, self._now - grace) if grace else self._cutoff)
 
-    def _is_unchanged(self, shard: LoggedShard) -> bool | None:
-        """Whether an adopted shard's name still leads to it. None if the file has gone."""
-        location = self._root.below(shard.path)
+    def _is_ours(self, shard: LoggedShard, in_use: set[Hashable]) -> bool | None:
+        """Whether an adopted shard may be deleted: it is unchanged, and no link shares it. None if it has gone."""
+        location, store = self._root.below(shard.path), self._root.store
+        folders = (self._root.below(str(folder)) for folder in PurePosixPath(shard.path).parents[:-1])
+        is_shared = any(store.link_target(folder) is not folder for folder in folders) or (
+            location.identity in in_use and store.link_target(location) is location
+        )
         with contextlib.suppress(FileNotFoundError, ConflictError), contextlib.closing(location.open()) as source:
-            return fingerprint_of(source) == shard.summary.fingerprint
+            return not is_shared and fingerprint_of(source) == shard.summary.fingerprint
         return None
 
     def _fence(self, swept: set[str]) -> set[str]:
@@ -170,7 +177,7 @@ class Vacuum:
     def _bucket_versions(self, adopted: Iterable[LoggedShard]) -> list[str] | None:
         root = self._root
         shards = [root.below(shard.path) for shard in adopted]
-        paths = {file.path for shard in shards for file in (shard, index_beside(shard))}
+        paths = {file.path for shard in shards for file in (shard, *side_files(shard))}
         try:
             found = root.store.old_versions((root if shards else root.below(SHARDS)).path)
         except PermissionError:
