@@ -364,6 +364,11 @@ class IndexBuilder:
                 last += encoded
 
 
+def stated_shard_size(head: bytes) -> int:
+    """From the start of an index of any version, unchecked. 0 if that is too short."""
+    return int.from_bytes(head[56:64], "little")
+
+
 def seal(window: bytes, chunk: Buffer) -> bytes:
     """Encrypt or decrypt a saved window, which holds records, under the start of its chunk.
 

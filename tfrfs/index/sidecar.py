@@ -167,7 +167,7 @@ def sidecars_for(
     if index is False or index is None or not shards:
         return [None] * len(shards)
     if index is True:
-        return [_usual_sidecar(shard) for shard, _ in shards]
+        return [usual_sidecar(shard) for shard, _ in shards]
     place = resolver.locate(index)
     if not place.path or not _is_folder(place, index):
         if len(shards) != 1:
@@ -183,8 +183,8 @@ def sidecars_for(
     return [Sidecar(shard, place.below(f"{name}.idx")) for shard, name in named]
 
 
-def _usual_sidecar(shard: Location) -> Sidecar | None:
-    if f"/{DATASET_FOLDER}/" in shard.path:  # A regular file, so the thousands of a version need no stat.
+def usual_sidecar(shard: Location, info: FileInfo | None = None) -> Sidecar | None:
+    if (info and info.is_regular) or f"/{DATASET_FOLDER}/" in shard.path:  # These are no links, and need no stat.
         return Sidecar(shard, index_beside(shard))
     return Sidecar.default(shard) if shard.store.has_sidecar(shard) else None
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from tfrfs.errors import ConflictError, MissingShardError, UnfinishedError
-from tfrfs.index.sidecar import IndexOption, sidecars_for
+from tfrfs.index.sidecar import IndexOption, sidecars_for, usual_sidecar
 from tfrfs.parallel import lazy_property, ordered_map, usable_cores
 from tfrfs.read import shard_names
 from tfrfs.read.commit_records import CommitRecords, folder_of, read_manifest
@@ -104,7 +104,10 @@ class Listing:
                 else found.entries
             )
         ]
-        sidecars = sidecars_for([(entry.location, entry.name) for entry in entries], self._index, self.resolver)
+        if self._index is True:
+            sidecars = [usual_sidecar(entry.location, entry.info) for entry in entries]
+        else:
+            sidecars = sidecars_for([(entry.location, entry.name) for entry in entries], self._index, self.resolver)
         roots = [
             (found.search.root if found.search else found.source if found.snapshot else found.source.beside()).path
             for found in self._found

@@ -22,6 +22,7 @@ from tfrfs.parallel import lazy_property, ordered_map, until_failure, usable_cor
 from tfrfs.read.ahead import BlocksAhead
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import LISTINGS, Shard, not_as_logged, open_source
+from tfrfs.read.small_files import HeldSource, held_source, only_block
 from tfrfs.read.tfds import with_split
 from tfrfs.storage.base import DATASET_FOLDER, FileInfo
 from tfrfs.storage.cache.folder import Cache
@@ -196,10 +197,12 @@ class ShardStream:
     def __init__(self, entry: Entry) -> None:
         self.entry = entry
         # A file object is read on from where it stands. Only to compare it with an index is its size needed.
-        self.source = open_source(entry, None if entry.info or entry.sidecar else FileInfo(None, None))
+        self.source = held_source(entry) or open_source(
+            entry, None if entry.info or entry.sidecar else FileInfo(None, None)
+        )
         self.source.prefetch()
         self._truncation: str | None = None
-        # A remote index costs a request, and only tells whether the shard was cut short.
+        # Opening the index is slow, and here it only tells whether the shard was cut short.
         self._uses_index = not (self.source.is_known_whole and entry.sidecar and not entry.sidecar.named)
         if self._uses_index:
             _ = self._stored
@@ -231,6 +234,15 @@ class ShardStream:
             if not on_corrupt:
                 raise not_as_logged(self.entry)
             on_corrupt(not_as_logged(self.entry))
+        if (
+            type(self.source) is HeldSource
+            and not (logged or anatomy)
+            and (block := only_block(self.source, self.entry))
+        ):
+            yield block
+            if progress:
+                progress(len(block.data))
+            return
 
         def report(error: CorruptError) -> None:
             assert on_corrupt is not None

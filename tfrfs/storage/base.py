@@ -38,6 +38,7 @@ class FileInfo(NamedTuple):
     label: str | None = None  # As given to `Store.stage`, on stores that keep labels. Listings need not give it.
     uncommitted: int = 0  # The bytes past `size` that an unfinished append has left.
     inode: int | None = None  # Where files can grow in place. It stays the same when they do.
+    is_regular: bool = False  # Whether the name is known to be a local file's own, and no link or descriptor.
 
 
 # The precondition of a write: what must be at the destination for it to be published.
@@ -175,6 +176,10 @@ class Store(abc.ABC):
         """`stat`, for a caller that has no use for the `head`."""
         return self.stat(location)
 
+    def peek(self, location: Location, size: int, at: FileInfo | None = None) -> bytes | None:
+        """A file's start, or b"" if it is missing. None unless that is far cheaper than `open`, and all is in order."""
+        return None
+
     def lasting_version(self, location: Location, info: FileInfo) -> Hashable:
         """What tells this content from any other that the name has had or will have. None if nothing does."""
         return info.version
@@ -269,7 +274,7 @@ class Source(abc.ABC):
 
     has_ranges = True  # Otherwise every read starts at the file's first byte.
 
-    is_known_whole = False  # Whether a read has shown that tfrfs wrote this very version, and so all of it.
+    is_known_whole = False  # Whether its index could not show it to be cut short, as when tfrfs wrote this version.
 
     def __init__(self, location: Location, info: FileInfo) -> None:
         self.location = location

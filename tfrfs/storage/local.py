@@ -4,6 +4,7 @@ import contextlib
 import errno
 import glob
 import os
+import re
 import stat
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -16,6 +17,7 @@ from tfrfs.storage.local_stages import AppendStage, RenameStage, rename, require
 
 _RECENT = 2  # Seconds.
 _MOST_STATS = 100
+_SPECIAL = re.compile(r"/dev/(?!shm/)|/proc/").match
 
 
 class LocalStore(Store):
@@ -30,7 +32,7 @@ class LocalStore(Store):
     def stat(self, location: Location) -> FileInfo:
         path = location.path
         status = _status(location, follow=False)
-        if stat.S_ISLNK(status.st_mode) or path.startswith("/dev/"):
+        if not (is_own_name := not stat.S_ISLNK(status.st_mode) and not _SPECIAL(path)):
             path, status = _real(path), _status(location)
             descriptor = None if status.st_size else descriptors.named_by(location.path)
             if descriptor is not None and descriptors.is_write_only(descriptor):  # So that every mode can write it.
@@ -49,10 +51,23 @@ class LocalStore(Store):
             if Version.of(before) == Version.of(status):
                 break
         label = permissions.read_label(path) if path.endswith(".idx") else None
-        return FileInfo(status.st_size, Version.of(status), label=label, inode=status.st_ino)
+        return FileInfo(status.st_size, Version.of(status), label=label, inode=status.st_ino, is_regular=is_own_name)
 
     def lasting_version(self, location: Location, info: FileInfo) -> Hashable:
         return info.version, info.inode, _status(location).st_ctime_ns  # A copy can set the other times.
+
+    def peek(self, location: Location, size: int, at: FileInfo | None = None) -> bytes | None:
+        try:
+            descriptor = os.open(location.path, os.O_RDONLY | side_folder.UNTRUSTED)
+        except OSError as error:
+            return b"" if isinstance(error, FileNotFoundError) else None
+        try:
+            data = os.read(descriptor, size)
+            return data if at is None or Version.of(os.fstat(descriptor)) == at.version else None
+        except OSError:
+            return None
+        finally:
+            os.close(descriptor)
 
     def open(self, location: Location, info: FileInfo) -> Source:
         if info.size is None:
@@ -205,7 +220,7 @@ def _destination(location: Location) -> Location | None:
         mode = _status(location, follow=False).st_mode
     except (FileNotFoundError, NotADirectoryError):
         mode = stat.S_IFREG
-    may_be_descriptor = stat.S_ISLNK(mode) or location.path.startswith(("/dev/", "/proc/"))
+    may_be_descriptor = stat.S_ISLNK(mode) or _SPECIAL(location.path)
     if may_be_descriptor and descriptors.named_by(location.path) is not None:
         return None
     if stat.S_ISLNK(mode):
