@@ -88,7 +88,7 @@ def trainer(dataset):
     data = tfrfs.torch.Dataset(dataset.at(version), transform=name_of, seed=version)
     names = [name for _, name in zip(range(len(data) // 2), data, strict=False)]
     state = json.loads(json.dumps(data.state_dict()))
-    resumed = tfrfs.torch.Dataset(dataset.at(version), transform=name_of, seed=version)
+    resumed = tfrfs.torch.Dataset(dataset, transform=name_of, seed=version)
     resumed.load_state_dict(state)
     yield version, names + list(resumed)
 
