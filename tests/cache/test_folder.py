@@ -149,7 +149,7 @@ def _flipped(content, place):
 
 DAMAGE = {
     "a bit of a page": lambda content, _: _flipped(content, 5000),
-    "a bit of a slot": lambda content, _: _flipped(content, 0),
+    "a bit of a slot": lambda content, _: _flipped(content, 1),
     "a bit of a checksum": lambda content, _: _flipped(content, 5),
     "cut": lambda content, _: content[: len(content) // 2 + 1],
     "emptied": lambda content, _: b"",

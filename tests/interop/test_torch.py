@@ -18,7 +18,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 def test_loaders():
-    cases = HERE / "torch_cases.py", HERE / "loader_cases.py", HERE / "features_cases.py"
+    cases = [HERE / f"{name}_cases.py" for name in ("torch", "loader", "features", "cache")]
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *cases]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -64,7 +64,7 @@ def convert(
         return rewrite(listing, dst, options, blocks, limits, in_place=not on_corrupt)
     packing = {"compression": compression, "level": level, "chunk_size": chunk_size, "single_member": single_member}
     sizes = {"max_records": max_records, "max_bytes": max_bytes}
-    return int(commit(listing, blocks, dst, mode or "a", index=index, key=key, **packing, **sizes).count)
+    return int(commit(listing, blocks, dst, mode or "a", None, index=index, key=key, **packing, **sizes).count)
 
 
 def commit(
