@@ -216,4 +216,5 @@ def _with_channels(pixels: NDArray[Any], channels: int) -> NDArray[Any]:
         colour = np.rint(colour @ [[0.299], [0.587], [0.114]]).astype(np.uint16)
     colour = np.broadcast_to(colour, (*pixels.shape[:2], 1 if channels < 3 else 3))
     alpha = pixels[..., -1:] if has_alpha else np.full_like(pixels[..., :1], 0xFFFF)
-    return np.concatenate([colour] if channels % 2 else [colour, alpha], axis=2)
+    converted: NDArray[Any] = colour if channels % 2 else np.concatenate([colour, alpha], axis=2)
+    return converted
