@@ -45,6 +45,9 @@ class WrapperStore(Store):
     def move(self, location: Location, target: Location, expect: Expect) -> Hashable:
         return self.inner.move(self.unwrap(location), self.unwrap(target), expect)
 
+    def link(self, location: Location, target: Location) -> bool:
+        return self.inner.link(self.unwrap(location), self.unwrap(target))
+
     def lock(self, location: Location) -> contextlib.AbstractContextManager[object]:
         return self.inner.lock(self.unwrap(location))
 
@@ -82,6 +85,9 @@ class WrapperStore(Store):
 
     def url_of(self, path: str) -> str:
         return self.inner.url_of(path)
+
+    def audience(self, location: Location) -> Hashable:
+        return self.inner.audience(self.unwrap(location))
 
     def identity(self, path: str) -> Hashable:
         return self.inner.identity(path)
