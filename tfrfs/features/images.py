@@ -204,7 +204,7 @@ def _deep_pixels(image: Any, raw_mode: str) -> NDArray[Any]:
         return np.asarray(again)
 
     if raw_mode in _LOW_BYTES:
-        return read_as(raw_mode).astype(np.uint16) << 8 | read_as(_LOW_BYTES[raw_mode])
+        return np.asarray(read_as(raw_mode).astype(np.uint16) << 8 | read_as(_LOW_BYTES[raw_mode]))
     return read_as("RGBA").view(">u2") if raw_mode == "LA;16B" else np.asarray(image)[..., None]
 
 
@@ -216,5 +216,4 @@ def _with_channels(pixels: NDArray[Any], channels: int) -> NDArray[Any]:
         colour = np.rint(colour @ [[0.299], [0.587], [0.114]]).astype(np.uint16)
     colour = np.broadcast_to(colour, (*pixels.shape[:2], 1 if channels < 3 else 3))
     alpha = pixels[..., -1:] if has_alpha else np.full_like(pixels[..., :1], 0xFFFF)
-    converted: NDArray[Any] = colour if channels % 2 else np.concatenate([colour, alpha], axis=2)
-    return converted
+    return colour if channels % 2 else np.concatenate([colour, alpha], axis=2)
