@@ -26,6 +26,9 @@ class WrapperStore(Store):
     def stat_without_data(self, location: Location) -> FileInfo:
         return self.inner.stat_without_data(self.unwrap(location))
 
+    def peek(self, location: Location, size: int, at: FileInfo | None = None) -> bytes | None:
+        return self.inner.peek(self.unwrap(location), size, at)
+
     def lasting_version(self, location: Location, info: FileInfo) -> Hashable:
         return self.inner.lasting_version(self.unwrap(location), info)
 
