@@ -5,7 +5,7 @@ import dataclasses
 import errno
 import functools
 import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tfrfs.dataset.committing import Committer, Outcome, Proposal, digest
@@ -101,11 +101,11 @@ def commit_shards(
     shards: Sequence[LoggedShard],
     id: str | None,
     metadata: Mapping[str, Any],
-    check: Callable[[], object] = lambda: None,
+    from_caller: bool = False,
 ) -> Outcome:
     """Append or replace. The shards are deleted if they are refused or not needed, and never if that is in doubt.
 
-    `check` is called once they turn out not to be committed already.
+    A list that comes `from_caller` is checked: its shards may be missing, or belong to another commit.
     """
     log, mode = committer.log, staging.mode
     if not shards and (mode != "a" or not staging.since):  # Every version has a shard, as every set of files does.
@@ -116,14 +116,23 @@ def commit_shards(
     if staging.key and staging.key.excused == "none":
         metadata = {KEY: staging.key.feature, **metadata}
     metadata = {**_as_metadata(staging.features), **metadata}
-    paths, cleared, check = {shard.path for shard in shards}, since, functools.cache(check)
+    paths, cleared, searched = {shard.path for shard in shards}, since, since
+    check = functools.cache(functools.partial(_require_staged, log, staging, shards if from_caller else ()))
     copies: dict[str | None, Sequence[LoggedShard]] = {staging.packing.codec: shards}
 
     def staged() -> set[LoggedShard]:
         return set().union(*copies.values())
 
+    def committed(latest: Header) -> set[LoggedShard]:
+        """Those of the shards that the entries since the last call have added."""
+        nonlocal searched
+        versions, searched = range(searched + 1, latest.version + 1), latest.version
+        return {shard for _, body in log.entries(versions) for shard in body.added if shard.path in paths}
+
     def propose(latest: Header) -> Proposal:
         nonlocal cleared
+        for shard in committed(latest) if from_caller else ():
+            raise ValueError(f"{log.root.below(shard.path).url} is committed already, so nothing was added")
         refuse_swept(log, latest, {shard.path for shard in staged()}, cleared)
         check()
         cleared = latest.version
@@ -147,13 +156,14 @@ def commit_shards(
     )
     if outcome.is_duplicate or len(copies) > 1:
         with after_publishing(log.root, "but a second copy is left for `vacuum`"):
-            staging.discard(staged() - set(log.body(outcome.header.version).added))
+            in_use = committed(log.latest()) if from_caller else set()
+            staging.discard(staged().difference(in_use, log.body(outcome.header.version).added))
     if staging.key and not outcome.is_duplicate:
         catalog_additions(log, outcome.header, len(shards))
     return outcome
 
 
-def require_staged(log: Log, staging: Staging, shards: Sequence[LoggedShard]) -> None:
+def _require_staged(log: Log, staging: Staging, shards: Sequence[LoggedShard]) -> None:
     """Check what other processes say that they have staged."""
 
     def check(shard: LoggedShard) -> None:

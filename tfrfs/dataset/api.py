@@ -1,6 +1,5 @@
 """The calls that a user makes on a dataset."""
 
-import functools
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -159,12 +158,13 @@ class Dataset:
         id: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> Outcome:
-        """Commit the `shards` of a staging's writers, in this order. Trying the same list again stores it once."""
+        """Commit the `shards` of a staging's writers, in this order. Trying the same call again stores them once.
+
+        Any other commit of a shard that has been committed raises `ValueError`.
+        """
         committer, staged = self._committer(), [LoggedShard(*fields) for fields in shards]
         check_id(id)
-        metadata = checked_metadata(metadata)
-        check = functools.partial(adding.require_staged, committer.log, staging, staged)
-        return adding.commit_shards(committer, staging, staged, id, metadata, check)
+        return adding.commit_shards(committer, staging, staged, id, checked_metadata(metadata), from_caller=True)
 
     def remove(
         self,
