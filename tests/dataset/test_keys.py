@@ -1,5 +1,6 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -94,3 +95,15 @@ def test_concurrent_commits_and_look_ups(local, monkeypatch):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(10, 250, 10)))
     check(tfrfs.Reader(dataset))
+
+
+def test_a_vacuum_that_stops_part_way_still_erases_the_catalogs_hashes(tmp_path, monkeypatch):
+    dataset = tfrfs.Dataset(tmp_path)
+    add(dataset, [*rows(40), row("secret")], key="id", max_records=10)
+    dataset.remove([40])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("tfrfs.dataset.vacuum.update_catalogs", Mock(side_effect=KeyboardInterrupt))
+        dataset.vacuum(NOW)
+    assert dataset.vacuum(NOW).is_erased
+    folder = Resolver().locate(dataset.files()[0]).beside()
+    assert not any(catalog.find(b"\x01secret") for _, catalog in catalogs_in(folder))

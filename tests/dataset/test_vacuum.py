@@ -48,7 +48,7 @@ def test_a_vacuum_that_stops_part_way_is_finished_by_the_next(local, monkeypatch
     running.commit()
     dataset.remove([0])
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(vacuum, "delete_shard", lambda shard: 1 / 0)
+        patch.setattr(vacuum, "side_files", lambda shard: 1 / 0)
         dataset.vacuum(NOW)
     assert holders(local, A[0]) and dataset.vacuum().is_erased and not holders(local, A[0])
     running.close()

@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from tfrfs.dataset.committing import Committer, Proposal
-from tfrfs.dataset.staging import SHARDS, ShardName, delete_shard, side_files
+from tfrfs.dataset.staging import SHARDS, ShardName, side_files
 from tfrfs.errors import ConflictError
 from tfrfs.index.sidecar import fingerprint_of
 from tfrfs.parallel import for_each, ordered_map
@@ -94,8 +94,10 @@ class Vacuum:
         foreign += [target for shard in shards if (target := root.store.link_target(shard)) is not shard]
         staged = (file for name in unused if name.path in doomed for file in self._files[name])
         for_each(root.store.remove, (file for file in staged if file.name.endswith(".tmp")), log.threads)
-        for_each(delete_shard, shards, log.threads)
-        update_catalogs([], erased=shards)
+        # The shards go last, as the next vacuum finds by them what this one has left undone.
+        for_each(root.store.remove, (file for shard in shards for file in side_files(shard)), log.threads)
+        update_catalogs([], erased=[shard for shard in shards if root.store.link_target(shard) is shard])
+        for_each(root.store.remove, shards, log.threads)
         foreign += self._clear_side_folders(retired)
         # What was staged after the last rewrite holds nothing that had been removed by then.
         pending = {name for name in [*unused, *self._abort_uploads()] if name.since < latest.rewritten}
