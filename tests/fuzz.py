@@ -11,6 +11,7 @@ import atheris
 with atheris.instrument_imports(include=["tfrfs"]):
     import tfrfs
 
+from tests.parsers import PARSERS
 from tests.read.test_damage import resealed
 from tests.read.test_foreign import CODECS
 from tests.reference import framed, make_records, write
@@ -55,7 +56,7 @@ def check_index(shard, index):
 
 
 def check(data):
-    """The first byte picks the parser: a shard, an Example, or an index for one of the shards."""
+    """The first byte picks the parser: a shard, an Example, an index for one of the shards, or one of `PARSERS`."""
     kind, body = (data[0], data[1:]) if data else (0, b"")
     if kind == 1:
         with contextlib.suppress(tfrfs.ExampleError):
@@ -63,12 +64,15 @@ def check(data):
             assert tfrfs.decode(tfrfs.encode(features)).keys() == features.keys()
     elif 2 <= kind < 2 + len(SHARDS):
         check_index(SHARDS[kind - 2], body)
+    elif kind >= 256 - len(PARSERS):
+        PARSERS[255 - kind].check(body)
     else:
         check_shard(body)
 
 
 if __name__ == "__main__":
     seeds = [b"\0" + shard for shard in SHARDS] + [bytes([2 + n]) + index_of(shard) for n, shard in enumerate(SHARDS)]
+    seeds += [bytes([255 - n]) + seed for n, parser in enumerate(PARSERS) for seed in parser.seeds]
     folder = tempfile.mkdtemp(prefix="tfrfs-fuzz-")
     for number, seed in enumerate([*seeds, b"\1" + tfrfs.encode({"a": [1], "b": [0.5], "c": "text"})]):
         Path(folder, str(number)).write_bytes(seed)

@@ -47,7 +47,9 @@ class Catalog:
                 raise ValueError
             self.feature, self.members = fields["key"], [Member(*member) for member in fields["shards"]]
             self.records = sum(member.records for member in self.members)
-        except (ValueError, TypeError, KeyError):
+            if not all(type(member.name) is type(member.digest) is str for member in self.members):
+                raise ValueError
+        except (ValueError, TypeError, KeyError, RecursionError):
             raise MalformedIndex("is no catalog of a known version") from None
 
     def find(self, key: bytes) -> list[Any]:

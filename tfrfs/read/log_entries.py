@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import enum
+import itertools
 import json
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,9 +14,11 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from tfrfs.errors import TFRecordError
 from tfrfs.format.frames import Offsets
-from tfrfs.format.index import Summary
+from tfrfs.format.index import MalformedIndex, Summary
 
 FORMAT = 1
+
+_LAST_TIME = 253_402_214_400  # A datetime ends with the year 9999.
 
 
 class Operation(enum.StrEnum):
@@ -58,7 +61,8 @@ class LoggedShard(NamedTuple):
 
     @property
     def summary(self) -> Summary:
-        return Summary.decode(base64.b64decode(self.index_header), None)
+        with _decoding(self.path):
+            return Summary.decode(base64.b64decode(self.index_header), None)
 
 
 class Header(NamedTuple):
@@ -104,6 +108,12 @@ def encode_body(body: Body) -> bytes:
 def decode_header(head: bytes, url: str) -> Header:
     with _decoding(url):
         header = Header(**_fields(head.partition(b"\n")[0]))
+        earlier = header.rewritten, header.vacuumed, header.oldest, header.described
+        counts = header.version, header.added, header.removed, header.records, header.shards, *earlier
+        _require_counts(counts)
+        _require_text([header.commit, header.tested, header.recent, header.id or "", header.codec or ""])
+        if max(earlier) > header.version or not 0 <= header.time <= _LAST_TIME:  # Readers follow these backwards.
+            raise ValueError("it refers to a later version, or has an impossible time")
         return header._replace(operation=Operation(header.operation))
 
 
@@ -112,6 +122,13 @@ def decode_body(data: bytes, url: str) -> Body:
     with _decoding(url):
         body = Body(**_fields(data.removesuffix(b"\n").rpartition(b"\n")[2]))
         added = [LoggedShard(*fields) for fields in body.added]
+        paths, records, sizes, headers, partitions = zip(*added, strict=True) if added else [()] * 5
+        _require_counts([body.restored, *records, *sizes])
+        _require_text([body.positions, *paths, *headers, *partitions, *itertools.chain(body.swept, *body.retired)])
+        if not isinstance(body.metadata, dict | None):
+            raise ValueError("its metadata is no mapping")
+        if body.retired and (len(body.retired) != len(added) or not all(body.retired)):
+            raise ValueError("its new shards do not match the retired ones")
         if any("/../" in f"/{shard.path}/" for shard in added):  # A vacuum would delete it.
             raise ValueError("it names a file outside the dataset")
         return body._replace(added=added)
@@ -139,9 +156,19 @@ def _fields(line: bytes) -> dict[str, Any]:
     return fields
 
 
+def _require_counts(values: Sequence[Any]) -> None:
+    if set(map(type, values)) != {int} or min(values) < 0 or max(values) >= 1 << 63:
+        raise ValueError("it has an impossible count")
+
+
+def _require_text(values: Sequence[Any]) -> None:
+    if set(map(type, values)) != {str}:
+        raise ValueError("it has something else where text belongs")
+
+
 @contextlib.contextmanager
 def _decoding(url: str) -> Iterator[None]:
     try:
         yield
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, MalformedIndex) as error:
         raise TFRecordError(f"{url}: this part of the dataset's log cannot be read: {error}") from None
