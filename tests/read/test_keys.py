@@ -319,3 +319,14 @@ def test_a_finished_commit_keeps_its_keys(tmp_path, monkeypatch, no_scan):
     tfrfs.repair(tmp_path)
     check(tfrfs.Reader(tmp_path))
     assert 11 not in tfrfs.Reader(tmp_path).by("id") and len(catalogs(tmp_path)) == 1
+
+
+@pytest.mark.parametrize("key", [1200, 9999])
+def test_in_is_not_answered_by_a_copied_index_whose_shard_was_rewritten(tmp_path, key, either_way):
+    write(tmp_path / "a/0", range(1000, 1500), key="id")
+    copy = shutil.copytree(tmp_path / "a", tmp_path / "copy", copy_function=shutil.copyfile)
+    os.utime(copy / ".tfrfs/0.idx", (1, 1))
+    check(tfrfs.Reader(copy))
+    (copy / "0").write_bytes(write(tmp_path / "b", [*range(1000, 1200), 9999, *range(1201, 1500)]).read_bytes())
+    with pytest.raises(tfrfs.BadIndexError):
+        key in tfrfs.Reader(copy).by("id")  # noqa: B015

@@ -5,9 +5,11 @@ import heapq
 import itertools
 import mmap
 import tempfile
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 from tfrfs.errors import BadIndexError, ConflictError, CorruptError, ExampleError, warn
@@ -31,6 +33,7 @@ from tfrfs.parallel import for_each, lazy_property, ordered_map
 from tfrfs.read.seeker import Seeker
 from tfrfs.read.shard import Shard, ShardSequence
 from tfrfs.storage.base import FileInfo
+from tfrfs.storage.local_source import Version
 
 _READ_AHEAD = 16 << 20  # For all tables together, when they are merged.
 _LOADED_AT_ONCE = 8
@@ -60,6 +63,7 @@ class KeyFinder:
         self._shards, self._feature, self._parts = shards, feature, parts
         self._tables: dict[_Part, KeyTable] = {}
         self._cache: dict[object, Rows] = {}
+        self._unconfirmed = parts
 
     @classmethod
     def of_shards(cls, shards: ShardSequence, feature: str, unindexed: list[Shard]) -> Self:
@@ -101,6 +105,20 @@ class KeyFinder:
 
         parts = [part for part, *_ in reversed(self._candidates(key))]
         return [number for numbers in ordered_map(within, parts, self._threads) for number in numbers]
+
+    def confirm_found(self, number: int) -> None:
+        """Read the record if no label vouches for its index. Its checksum then shows that it has the key."""
+        part = self._parts[bisect_right(self._parts, number, key=attrgetter("first")) - 1]
+        if shard := _unvouched(part):
+            with contextlib.suppress(CorruptError):  # Damage shows when the caller reads it.
+                self._shards.seeker(shard).record(number - part.first)
+
+    def confirm_missing(self) -> None:
+        """Only a scan shows that a shard has gained no key, so that is kept for those written after their index."""
+        for part in self._unconfirmed:
+            if part.shard and not part.shard.entry.logged and (shard := _unvouched(part)) and _is_newer(shard):
+                shard.confirm_index()
+        self._unconfirmed = []
 
     def pages(self) -> Iterator[tuple[Rows, int]]:
         """All rows, part after part, and the number of each part's first record."""
@@ -250,6 +268,18 @@ def unindexed_shards(shards: ShardSequence, feature: str) -> list[Shard]:
 
 def no_such_key(url: str, feature: str) -> ExampleError:
     return ExampleError("no record has this feature, so it cannot be their key", url, feature=feature)
+
+
+def _unvouched(part: _Part) -> Shard | None:
+    """The part's shard, if its keys come from an index with no label for it, as after a copy."""
+    shard = None if part.scanned else part.shard
+    return shard if shard and shard.stored and shard.stored.is_current(shard.source) is None else None
+
+
+def _is_newer(shard: Shard) -> bool:
+    """Whether it was written after its index, which only local files tell."""
+    own, index = shard.source.info.version, shard.stored and shard.stored.info and shard.stored.info.version
+    return isinstance(own, Version) and isinstance(index, Version) and own.mtime_ns > index.mtime_ns
 
 
 def _catalogs_for(shards: list[Shard], feature: str) -> list[Catalog]:

@@ -29,6 +29,7 @@ class Keys(Mapping[int | str | bytes, bytes]):
 
     def __init__(self, reader: "Reader", shards: ShardSequence, positions: Positions, feature: str) -> None:
         self.feature, self._reader, self._shards = KeyRule(feature, "absent").feature, reader, shards
+        self._positions = positions
         self._places: ViewPlaces | None = None
         unindexed, is_whole = unindexed_shards(shards, feature), positions == range(shards.count)
         if unindexed and not is_whole:
@@ -54,7 +55,9 @@ class Keys(Mapping[int | str | bytes, bytes]):
         return self._reader[position]
 
     def __contains__(self, key: object) -> bool:
-        return self._find(key) is not None
+        if isinstance(position := self._find(key), int):
+            self._finder.confirm_found(self._positions[position])
+        return position is not None
 
     def __iter__(self) -> Iterator[int | bytes]:
         return (decode_key(key) for key, _ in itertools.groupby(self._rows(b""), itemgetter(0)))
@@ -85,6 +88,8 @@ class Keys(Mapping[int | str | bytes, bytes]):
     def positions(self, key: Any) -> list[int]:
         """The positions in the reader of all records with this key, ascending. Reads no record."""
         numbers = self._finder.numbers(encoded) if (encoded := encode_key(key)) else []
+        if not numbers:
+            self._finder.confirm_missing()
         return sorted(itertools.chain(*map(self._places.of, numbers))) if self._places else numbers
 
     def last(self, key: Any) -> tuple[int, bytes] | None:
@@ -133,11 +138,16 @@ class Keys(Mapping[int | str | bytes, bytes]):
         if not (encoded := encode_key(key)):
             return None
         self._count_searches(1)
+        found: int | bytes | None
         if self._loaded:
-            return self._loaded.get(decode_key(encoded))
-        if self._places:
-            return max(self.positions(key), default=None)
-        return self._finder.last(encoded, may_read=may_read)
+            found = self._loaded.get(decode_key(encoded))
+        elif self._places:
+            found = max(self.positions(key), default=None)
+        else:
+            found = self._finder.last(encoded, may_read=may_read)
+        if found is None:
+            self._finder.confirm_missing()
+        return found
 
     def _count_searches(self, more: int) -> None:
         """Load all the keys of a local source once the searches so far have cost as much."""

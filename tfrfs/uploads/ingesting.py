@@ -10,6 +10,7 @@ from tfrfs.dataset.destinations import open_writer
 from tfrfs.storage.resolve import Resolver, Target
 from tfrfs.uploads.stored import write_file
 from tfrfs.uploads.streams import FileStream
+from tfrfs.write.options import DefaultKey
 from tfrfs.write.sink import Sink
 from tfrfs.write.writer import Writer
 
@@ -57,7 +58,7 @@ def default_key(dst: Target | Dataset, options: dict[str, Any]) -> str | None:
     if index is True and not isinstance(dst, Dataset):
         location = Resolver(options.get("storage_options"), options.get("filesystem")).locate(dst)
         index = location.store.has_sidecar(location)
-    return None if index in (False, None) else "filename"
+    return None if index in (False, None) else DefaultKey("filename")
 
 
 def _store(files: Iterator[FileStream], writer: Sink, filename: str | None) -> int:

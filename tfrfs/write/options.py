@@ -11,6 +11,10 @@ from tfrfs.storage.base import Expect, Location, Source
 from tfrfs.storage.resolve import Resolver
 
 
+class DefaultKey(str):
+    """A `key` that the user did not ask for, and that gives way to one that is indexed already."""
+
+
 @dataclass(frozen=True)
 class WriteOptions:
     resolver: Resolver
@@ -35,9 +39,12 @@ class WriteOptions:
 
     def key_rule(self, inherited: Iterable[str | None] = ()) -> KeyRule | None:
         """Each record must have a key that was asked for. Otherwise the first key of the sources' indexes is kept."""
-        if self.key is not None:
+        if self.key is not None and not isinstance(self.key, DefaultKey):
             return KeyRule(self.key, "none")
-        return next((KeyRule(name, "all") for name in inherited if name), None) if self.index is not False else None
+        kept = next(filter(None, inherited), None) if self.index is not False else None
+        if self.key is not None and kept in (None, self.key):
+            return KeyRule(str(self.key), "none")
+        return KeyRule(kept, "all") if kept else None
 
     def packing(self, name: str) -> Packing:
         return Packing.choose(name, self.compression, self.level, self.chunk_size, self.single_member)
