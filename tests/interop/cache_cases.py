@@ -1,9 +1,12 @@
 """Run by test_torch.py."""
 
+import pytest
+import torch.distributed
 from torch.utils.data import DataLoader
 
 import tfrfs.torch
 from tests.cache.support import downloads, make, space_taken
+from tfrfs.torch import versions
 
 
 def test_a_second_epoch_with_new_workers_makes_no_request(s3, watched, tmp_path):
@@ -18,3 +21,20 @@ def test_a_second_epoch_with_new_workers_makes_no_request(s3, watched, tmp_path)
     assert 0 < len(first) < 40 and not proxy.log
     assert epochs[0] != epochs[1] and sorted(epochs[0]) == sorted(epochs[1]) == sorted(records)
     assert space_taken(tmp_path) <= 4 << 20
+
+
+@pytest.mark.parametrize("suffix", [".gz", ""])
+def test_ranks_whose_caches_would_give_them_different_orders_are_refused(tmp_path, monkeypatch, suffix):
+    def rank(number, world_size=2, **options):
+        versions._checked.clear()  # As in a process of its own.
+        return tfrfs.torch.Dataset(tmp_path / "data", rank=number, world_size=world_size, **options)
+
+    records, store = make(f"{tmp_path}/data/{{shard}}{suffix}", 1200, per_shard=300), torch.distributed.HashStore()
+    monkeypatch.setattr(versions, "_group_store", lambda: store)
+    first = list(rank(0, cache=tmp_path / "a"))
+    assert sorted([*first, *rank(1, cache=tmp_path / "b")]) == sorted(records) == sorted(rank(0, world_size=1))
+    if suffix:
+        with pytest.raises(ValueError, match="all ranks a cache"):
+            rank(1)
+    else:  # A global shuffle is the same with and without one.
+        assert sorted([*first, *rank(1)]) == sorted(records)

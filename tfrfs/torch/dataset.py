@@ -13,7 +13,7 @@ from tfrfs.format.scan import OnCorrupt
 from tfrfs.read.listing import Sources
 from tfrfs.read.reader import Reader
 from tfrfs.torch.foreign import loader_batching
-from tfrfs.torch.versions import SharedVersions
+from tfrfs.torch.versions import SameCaching, SharedVersions
 from tfrfs.training.arguments import integer, member, require_callable
 from tfrfs.training.counting import CELLS
 from tfrfs.training.dealing import Topology
@@ -78,6 +78,8 @@ class Dataset(IterableDataset[Any]):
         self._shared = shared_integers(_IN_WORKERS + 1)
         self._feed = Feed(self.order.epochs, self._shared)
         self._versions = SharedVersions(self.order.epochs, shared_integers)
+        self._caching = SameCaching(self.order.epochs)
+        self._agree_with_ranks()
         self._passes = 0
         self._lead: Callable[[Dataset], Iterator[Any]] | None = None  # Set by a loader that does the counting.
 
@@ -88,7 +90,7 @@ class Dataset(IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, in persistent workers too. A pass that ends moves on to the next."""
-        self._versions.sync()
+        self._agree_with_ranks()
         self._feed.set_epoch(epoch)
 
     def __len__(self) -> int:
@@ -96,7 +98,7 @@ class Dataset(IterableDataset[Any]):
         return self.order.epochs.whole(self._topology()).steps(self._ranks()[0])
 
     def __iter__(self) -> Iterator[Any]:
-        self._versions.sync()
+        self._agree_with_ranks()
         if self._lead:
             return self._lead(self)
         info, feed, topology = get_worker_info(), self._feed, self._topology()
@@ -135,12 +137,17 @@ class Dataset(IterableDataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker is in no process group, so it has to be told.
-        self._versions.sync()
+        self._agree_with_ranks()
         return self.__dict__ | {"_found": _distributed() or self._found}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._shared.share_memory_()  # type: ignore[no-untyped-call]  # A plain pickle or a deep copy is not shared.
+
+    def _agree_with_ranks(self) -> None:
+        self._versions.sync()
+        if not self._given or self._given[1] > 1:
+            self._caching.require()
 
     def _counted_here(self) -> None:
         self._versions.sync()

@@ -1,4 +1,4 @@
-"""Keeping every rank and worker on one version of each dataset, though they open it or load a state apart."""
+"""Keeping every rank and worker on one version of each dataset, and on one order, though they open it apart."""
 
 import json
 from collections import Counter
@@ -10,9 +10,11 @@ import torch.distributed
 from torch.utils.data import get_worker_info
 
 from tfrfs.read.reader import latest_of
+from tfrfs.training.dealing import Topology
 from tfrfs.training.epochs import Epochs
 
 _opened: Counter[str] = Counter()
+_checked: Counter[str] = Counter()
 
 
 class SharedVersions:
@@ -54,6 +56,26 @@ class SharedVersions:
                 reason = f"another rank has the versions {wanted}, and this one a part of {self._known}"
                 raise ValueError(f"{epochs.source!r}: {reason}: give every rank the same version=")
         self._known = wanted
+
+
+class SameCaching:
+    """A cache changes the chunk order, so ranks that differ in having one would repeat and miss records."""
+
+    def __init__(self, epochs: Epochs) -> None:
+        self._epochs, self._key, self._is_agreed = epochs, "", False
+
+    def require(self) -> None:
+        """Compare with the first rank to check such a source for the nth time, once there is a process group."""
+        if self._is_agreed or not (store := _group_store()):
+            return
+        epochs = self._epochs
+        if not self._key:
+            _checked[source := f"{len(epochs.source)}/{epochs.seed}/{epochs.shuffle}"] += 1
+            self._key = f"tfrfs/caching/{_checked[source]}/{source}"
+        cached = [place for place, each in enumerate(epochs.cut(Topology()).shufflings) if each.kind == "cached"]
+        if json.loads(store.compare_set(self._key, "", json.dumps(cached))) != cached:
+            raise ValueError(f"{epochs.source!r}: a cache changes the order, so give all ranks a cache, or none")
+        self._is_agreed = True
 
 
 def _group_store() -> Any:
