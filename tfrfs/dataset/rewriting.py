@@ -48,12 +48,15 @@ class Rewrite:
     def compact(self, max_bytes: int) -> int:
         """A shard of half the size is left alone, so that a large one is not copied for each small one after it."""
         runs: list[list[Cut]] = []
-        size, partition = max_bytes, ""
+        size, last_kind = max_bytes, None
         for cut in self._editor.without(np.zeros(0, np.int64)):
             cost = cut.shard.summary.raw_size if 2 * cut.shard.summary.raw_size < max_bytes else max_bytes + 1
-            if not runs or size + cost > max_bytes or _logged(cut).partition != partition:
+            location = cut.shard.entry.location
+            with self._reading():  # A new shard has one partition, and is as private as each of its sources.
+                kind = _logged(cut).partition, location.store.audience(location)
+            if not runs or size + cost > max_bytes or kind != last_kind:
                 runs.append([])
-                size, partition = 0, _logged(cut).partition
+                size, last_kind = 0, kind
             runs[-1].append(cut)
             size += cost
         runs = [run for run in runs if len(run) > 1]

@@ -12,11 +12,14 @@ from typing import NamedTuple
 
 from tfrfs.dataset.committing import Committer, Proposal
 from tfrfs.dataset.staging import SHARDS, ShardName, side_files
-from tfrfs.errors import ConflictError
-from tfrfs.index.sidecar import fingerprint_of
+from tfrfs.errors import BadIndexError, ConflictError, CorruptError
+from tfrfs.format.frames import LARGEST_RECORD
+from tfrfs.index.sidecar import Sidecar, StoredIndex, fingerprint_of
 from tfrfs.parallel import for_each, ordered_map
+from tfrfs.read.listing import entries_of
 from tfrfs.read.log_entries import Body, LoggedShard, Operation
-from tfrfs.storage.base import SIDE_FOLDER, Location
+from tfrfs.read.shard import Shard
+from tfrfs.storage.base import SIDE_FOLDER, Location, Source
 from tfrfs.storage.write_ids import is_running
 from tfrfs.write.catalogs import update_catalogs
 from tfrfs.write.recovery import SideFolder
@@ -124,15 +127,36 @@ class Vacuum:
         return name.time <= (min(self._cutoff, self._now - grace) if grace else self._cutoff)
 
     def _is_ours(self, shard: LoggedShard, in_use: set[Hashable]) -> bool | None:
-        """Whether an adopted shard may be deleted: it is unchanged, and no link shares it. None if it has gone."""
+        """Whether an adopted shard may be deleted: it is unchanged, and no link shares it.
+
+        None if it has gone, along with its index, which holds its keys.
+        """
         location, store = self._root.below(shard.path), self._root.store
         folders = (self._root.below(str(folder)) for folder in PurePosixPath(shard.path).parents[:-1])
         is_shared = any(store.link_target(folder) is not folder for folder in folders) or (
             location.identity in in_use and store.link_target(location) is location
         )
         with contextlib.suppress(FileNotFoundError, ConflictError), contextlib.closing(location.open()) as source:
-            return not is_shared and fingerprint_of(source) == shard.summary.fingerprint
-        return None
+            return (
+                not is_shared
+                and fingerprint_of(source) == shard.summary.fingerprint
+                and self._is_unchanged(shard, source)
+            )
+        stored = None if is_shared or location.find() else _index_of(location)
+        return True if stored and stored.summary.fingerprint == shard.summary.fingerprint else None
+
+    def _is_unchanged(self, shard: LoggedShard, source: Source) -> bool:
+        """A rewrite can keep the size and the ends, so it is read through unless its index's label vouches for it."""
+        stored = _index_of(source.location)
+        if stored and stored.is_current(source) and stored.summary.content == shard.summary.content:
+            return True
+        (entry,) = entries_of(self._root, [shard])
+        with contextlib.closing(Shard(entry._replace(max_record_size=LARGEST_RECORD))) as opened:
+            try:
+                opened.scan()
+            except CorruptError:
+                return False
+        return True
 
     def _fence(self, swept: set[str]) -> set[str]:
         """Those of these shards that no version will ever have again."""
@@ -189,6 +213,12 @@ class Vacuum:
             for path, query in found
             if path in paths or ShardName.of(path) or (path.endswith((".tmp", ".keys")) and f"/{SIDE_FOLDER}/" in path)
         ]
+
+
+def _index_of(shard: Location) -> StoredIndex | None:
+    with contextlib.suppress(BadIndexError, ConflictError):
+        return Sidecar.default(shard).open()
+    return None
 
 
 def _paths(shards: Iterable[LoggedShard]) -> set[str]:
