@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from tfrfs.arrow.decoding import decode_blocks, survey_blocks
 from tfrfs.arrow.scan import Scan, Scanner
 from tfrfs.arrow.survey import Key
+from tfrfs.arrow.typed_values import typed_lists
 from tfrfs.errors import ExampleError, require
+from tfrfs.features.leaf import Feature
 from tfrfs.format.folder_values import BOOLS
 from tfrfs.format.frames import Block
 
@@ -42,8 +44,8 @@ Evaluate = Callable[[Scan], Any]
 class Expression:
     """A parsed expression. A record fits if it is true, which a comparison with a missing feature never is."""
 
-    def __init__(self, text: str) -> None:
-        self._text, self._names = text, set[str]()
+    def __init__(self, text: str, leaves_at: Callable[[str, str], set[Feature | None]]) -> None:
+        self._text, self._names, self._leaves_at = text, set[str](), leaves_at
         try:
             if len(text) > _LONGEST:
                 raise ValueError(f"it has over {_LONGEST:,} characters")
@@ -61,13 +63,15 @@ class Expression:
             scans, url = scanner(block), url or block.url
             unseen -= {name for name in unseen for scan in scans if scan.has(Key(name, False))}
             yield block, np.concatenate([self._mask(scan) for scan in scans])
-        if unseen and url is not None:
-            raise ExampleError(f"no record has this feature: {_HINT}", url, feature=min(unseen))
+        if url is not None and (
+            unknown := [name for name in unseen if not any(map(_is_optional, self._leaves_at(url, name)))]
+        ):
+            raise ExampleError(f"no record has this feature: {_HINT}", url, feature=min(unknown))
 
     def _mask(self, scan: Scan) -> NDArray[np.bool_]:
         try:
             fits = pc.fill_null(_as_bool(self._evaluate(scan)), False)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
+        except (pa.ArrowInvalid, pa.ArrowIndexError, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
             raise ExampleError(f"{self._text[:200]!r} does not fit the records: {error}", scan.start.url) from None
         values = fits.as_py() if isinstance(fits, pa.Scalar) else fits.to_numpy(zero_copy_only=False)
         return np.broadcast_to(values, scan.survey.records)
@@ -80,7 +84,7 @@ class Expression:
             case "Paren":
                 return self._compile(node.this)
             case "Column":
-                return functools.partial(_single_values, self._name(node))
+                return functools.partial(_single_values, self._name(node), self._lists(node))
             case "Literal" | "Boolean" | "HexString" | "Neg" if (constant := _constant(node)) is not None:
                 return lambda scan: constant
             case "Neg":
@@ -92,7 +96,8 @@ class Expression:
                 return self._apply(lambda *each: functools.reduce(join, map(_as_bool, each)), *node.flatten())
             case "Is" if isinstance(node.expression, sqlglot.exp.Null):
                 is_name = isinstance(node.this, sqlglot.exp.Column)
-                return self._apply(pc.is_null, self._lists(node.this) if is_name else node.this)
+                stored = functools.partial(_all_values, self._name(node.this)) if is_name else node.this
+                return self._apply(pc.is_null, stored)
             case "Between" if not node.args.get("symmetric"):
                 low, high = sqlglot.exp.GTE, sqlglot.exp.LTE
                 ends = (
@@ -120,7 +125,16 @@ class Expression:
         return lambda scan: function(*(operand(scan) for operand in operands))
 
     def _lists(self, node: Any) -> Evaluate:
-        return functools.partial(_all_values, self._name(node))
+        name = self._name(node)
+        meets_text = node.parent and any(other.is_string for other in node.parent.iter_expressions())
+
+        def values(scan: Scan) -> pa.Array:
+            lists = _all_values(name, scan)
+            if lists.type.value_type == pa.binary() or (meets_text and lists.type.value_type == pa.int64()):
+                return typed_lists(lists, name, self._leaves_at(scan.start.url, name))
+            return lists
+
+        return values
 
     def _name(self, node: Any) -> str:
         if not isinstance(node, sqlglot.exp.Column):
@@ -136,6 +150,10 @@ def mask_by_expression(read: Callable[[], Iterable[Block]], expression: pc.Expre
     batches = decode_blocks(read(), survey_blocks(read()).schema(scalars=True))
     tables = (pyarrow.dataset.dataset(batch).to_table(columns={"fits": expression}) for batch in batches)
     return np.concatenate([np.zeros(0, bool), *(_as_bool(table[0]).fill_null(False).to_numpy() for table in tables)])
+
+
+def _is_optional(leaf: Feature | None) -> bool:
+    return getattr(leaf, "optional", False)
 
 
 def _constant(node: Any) -> pa.Scalar | None:
@@ -179,8 +197,8 @@ def _sizes(lists: pa.Array) -> pa.Array:
     return pc.list_value_length(lists).fill_null(0).cast(pa.int64())
 
 
-def _single_values(name: str, scan: Scan) -> pa.Array:
-    lists = _all_values(name, scan)
+def _single_values(name: str, lists_in: Evaluate, scan: Scan) -> pa.Array:
+    lists = lists_in(scan)
     lengths = _sizes(lists).to_numpy()
     if lengths.max() > 1:
         reason = f"has {lengths.max():,} values, where a comparison needs one: use size() or array_contains()"
@@ -205,7 +223,10 @@ def _alike(values: Any, other: Any) -> Any:
 def _call(function: str, left: Any, right: Any) -> Any:
     if pa.null() in (left.type, right.type):
         return pa.scalar(None)
-    return pc.call_function(function, [_alike(left, right), _alike(right, left)])
+    left, right = _alike(left, right), _alike(right, left)
+    if sum(each.type in (pa.binary(), pa.string()) for each in (left, right)) == 1:
+        raise pa.ArrowTypeError("it has text on one side, and a number on the other")
+    return pc.call_function(function, [left, right])
 
 
 def _is_in(constants: list[pa.Scalar], values: Any) -> Any:

@@ -1,5 +1,7 @@
 """Commands that edit shards: append, remove, concat and split."""
 
+import contextlib
+import dataclasses
 import re
 from typing import Any
 
@@ -9,13 +11,16 @@ import numpy as np
 from tfrfs.cli import console, options
 from tfrfs.cli.console import counted
 from tfrfs.cli.producing import name_of
-from tfrfs.dataset.destinations import open_writer
+from tfrfs.dataset.destinations import find_dataset
 from tfrfs.format.scan import Progress
+from tfrfs.operations.convert import commit, rewrite
 from tfrfs.operations.editor import Editor, Outcome
-from tfrfs.read.listing import Listing
+from tfrfs.read.listing import Entry, Listing
+from tfrfs.read.stored_features import features_of_each
 from tfrfs.read.stream import stream
 from tfrfs.storage.resolve import Resolver
 from tfrfs.write.descriptions import joined_features, sources_features
+from tfrfs.write.writer import Writer
 
 
 @click.command()
@@ -32,14 +37,12 @@ def append(src: Any, dst: str, dry_run: bool, as_json: bool, **packing: Any) -> 
         raise click.UsageError("standard output cannot be appended to")
     listing = Listing(src, Resolver(packing["storage_options"]), True, packing["max_record_size"])
     listing.refuse_losing_partitions(target := listing.resolver.locate_shard(dst))
-    packing["features"] = joined_features(sources_features(listing), target)
-    if dry_run:
-        records = sum(map(len, stream(listing)))
-    else:
-        with console.progress("appending") as progress, open_writer(dst, "a", "a", **packing) as writer:
-            for block in stream(listing, progress=progress):
-                writer.write_block(block)
-        records = writer.count
+    with console.progress("appending") as progress:
+        if dry_run:
+            joined_features(sources_features(listing), target)
+            records = sum(map(len, stream(listing)))
+        else:
+            records = _append(listing, dst, progress, packing)
     line = f"{'would append' if dry_run else 'appended'} {counted(records, 'record')} to {name_of(dst)}"
     console.report(as_json, {"dry_run": dry_run, "records": records, "url": name_of(dst)}, line, dst=dst)
 
@@ -95,6 +98,26 @@ def split(src: Any, pattern: str, dry_run: bool, as_json: bool, **writing: Any) 
     with console.progress("splitting") as progress:
         outcome = _editor(src, writing, progress, dry_run).split(pattern, *sizes)
     _report(outcome, dry_run, as_json, pattern)
+
+
+def _append(listing: Listing, dst: str, progress: Progress, packing: dict[str, Any]) -> int:
+    target, blocks = listing.resolver.locate_shard(dst), stream(listing, progress=progress)
+    if dataset := find_dataset(dst, packing["storage_options"]):
+        del packing["storage_options"]
+        return int(commit(listing, blocks, dataset, "a", max_bytes=None, **packing).count)
+    found = None
+    with contextlib.suppress(PermissionError):  # Without the right to list, stores answer so for a missing name.
+        found = target.find()
+    if not found:
+        settled = dataclasses.replace(options.write_options(packing | {"mode": "x"}), key=packing["key"])
+        return rewrite(listing, dst, settled, blocks)
+    sources = sources_features(listing)
+    if found.size:  # The sources' features would come to describe its records too.
+        (sources[target],) = features_of_each([Entry(target, found)], for_edit=True)
+    with Writer(dst, "a", features=joined_features(sources, target), **packing) as writer:
+        for block in blocks:
+            writer.write_block(block)
+    return writer.count
 
 
 def _editor(src: Any, writing: dict[str, Any], progress: Progress, dry_run: bool, in_place: bool = False) -> Editor:

@@ -15,7 +15,7 @@ from tfrfs.dataset.api import Dataset
 from tfrfs.errors import CorruptError, printable, require
 from tfrfs.format.frames import Block
 from tfrfs.operations.tailing import follow_file, last_records
-from tfrfs.read.conditions import fitting_blocks, masks
+from tfrfs.read.conditions import LeavesAt, fitting_blocks, leaves_of, masks
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.stream import read_blocks, stream
 from tfrfs.storage.resolve import Resolver
@@ -104,8 +104,8 @@ def cat(src: Any, where: str | None, on_corrupt: str, **reading: Any) -> None:
         if where is None:
             printer.print(rows_in(blocks))
         else:
-            first = 0
-            for block, fits in masks(blocks, where):  # Each keeps its position in SRC as its label.
+            first, leaves_at = 0, leaves_of(listing.entries, listing.snapshots)
+            for block, fits in masks(blocks, where, leaves_at):  # Each keeps its position in SRC as its label.
                 printer.print(itertools.compress(rows_in([block]), fits), map(str, first + fits.nonzero()[0]))
                 first += len(block)
     if is_damaged:
@@ -144,7 +144,7 @@ def schema(src: Any, sample: int | None, as_json: bool, **reading: Any) -> None:
 
 
 def convert_to_parquet(
-    entries: list[Entry], dst: str, mode: str, scalars: bool, where: str | None, **reading: Any
+    entries: list[Entry], dst: str, mode: str, scalars: bool, where: str | None, leaves_at: LeavesAt, **reading: Any
 ) -> int:
     """Write the Examples in some shards as one Parquet file. Returns the number of rows."""
     from tfrfs.arrow.decoding import decode_blocks, decode_sampled, survey_blocks
@@ -157,7 +157,7 @@ def convert_to_parquet(
 
     def read() -> Any:
         batch_reader = require("pyarrow", "arrow").RecordBatchReader.from_batches
-        blocks = fitting_blocks(read_blocks(entries, **reading), where)
+        blocks = fitting_blocks(read_blocks(entries, **reading), where, leaves_at)
         if once:
             return batch_reader(*decode_sampled(blocks, None))
         survey = survey_blocks(read_blocks(entries, **reading))

@@ -16,12 +16,13 @@ from tfrfs.cli.console import counted
 from tfrfs.format.scan import Progress
 from tfrfs.operations.inspection import tensorflow_patterns
 from tfrfs.operations.verification import problems_of
-from tfrfs.read.conditions import masks
+from tfrfs.read.conditions import leaves_of, masks
 from tfrfs.read.keys import last_in_stream
 from tfrfs.read.listing import Listing
 from tfrfs.read.shard_names import MOST_NAMED, some
 from tfrfs.read.stream import read_blocks, stream
 from tfrfs.read.tfds import TfdsSplit
+from tfrfs.storage.base import DATASET_FOLDER
 from tfrfs.storage.resolve import Resolver
 
 
@@ -166,6 +167,8 @@ def _report(as_json: bool, data: dict[str, Any], folders: Any, lines: list[str],
     patterns = tensorflow_patterns(folders)
     more = ", which --json lists" * (len(patterns) > MOST_NAMED)
     hint = [f"in TensorFlow, a bare * matches more than the shards: use {some(patterns)}{more}"] * bool(patterns)
+    if any(DATASET_FOLDER in folder.path.split("/") for folder in folders):
+        hint = ["in TensorFlow, no glob matches just a version's shards: use the list from `tfrfs dataset files`"]
     console.report(as_json, data | {"tensorflow_patterns": patterns}, *lines, *hint, *verdict)
 
 
@@ -181,7 +184,8 @@ def _count_where(src: Any, where: str, as_json: bool, reading: dict[str, Any]) -
     listing = Listing(src, Resolver(reading.pop("storage_options")), **reading)
     counts = Counter(dict.fromkeys((entry.location.url for entry in listing.entries), 0))
     with console.progress("counting") as progress:
-        for block, fits in masks(stream(listing, progress=progress), where):
+        leaves_at = leaves_of(listing.entries, listing.snapshots)
+        for block, fits in masks(stream(listing, progress=progress), where, leaves_at):
             counts[block.url] += int(fits.sum())
     each = [{"url": url, "records": records} for url, records in counts.items()]
     console.report(as_json, {"records": counts.total(), "shards": each}, str(counts.total()))

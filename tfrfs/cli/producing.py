@@ -23,7 +23,7 @@ from tfrfs.format.scan import Progress
 from tfrfs.operations.repair import salvage, tidy
 from tfrfs.operations.shuffling import DEFAULT_BUFFER_SIZE
 from tfrfs.parallel import ordered_map
-from tfrfs.read.conditions import fitting_blocks
+from tfrfs.read.conditions import fitting_blocks, leaf_in, leaves_of
 from tfrfs.read.listing import Entry, Listing
 from tfrfs.read.shard_names import no_data_error
 from tfrfs.storage.base import FileInfo, Location, Source, redact
@@ -128,9 +128,9 @@ def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool,
         if writing["compression"] != "infer" or writing["level"] is not None or writing["key"] is not None:
             raise click.UsageError("--compression, --level and --key are for TFRecord output: Parquet gets zstd")
         reading = {name: writing[name] for name in ("storage_options", "max_record_size")}
-        return report_written(
-            as_json, examples.convert_to_parquet(entries, dst, writing["mode"], scalars, where, **reading), dst
-        )
+        leaves_at = leaves_of(entries, listing.snapshots)
+        rows = examples.convert_to_parquet(entries, dst, writing["mode"], scalars, where, leaves_at, **reading)
+        return report_written(as_json, rows, dst)
     if scalars:
         raise click.UsageError("--scalars is for Parquet output")
     with console.progress("converting") as progress:
@@ -140,7 +140,7 @@ def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool,
 
             def write(features: Features | None, blocks: Generator[Block, None, None]) -> int:
                 with open_writer(dst, features=features, **writing) as writer:
-                    for block in fitting_blocks(blocks, where):
+                    for block in fitting_blocks(blocks, where, lambda url, name: {leaf_in(features, name)}):
                         writer.write_block(block)
                         if progress:
                             progress(len(block.data))
@@ -160,6 +160,7 @@ def convert(src: Any, dst: Any, scalars: bool, where: str | None, as_json: bool,
 
 @click.command()
 @options.sources
+@options.versioned
 @options.destination
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Equal seeds give equal orders.")
 @click.option(

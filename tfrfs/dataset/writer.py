@@ -1,12 +1,15 @@
 """Writing records into a dataset."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tfrfs.dataset.adding import commit_shards
 from tfrfs.dataset.committing import Committer, check_id
+from tfrfs.dataset.keys import KEY
 from tfrfs.dataset.staging import Staging, StagingWriter
+from tfrfs.format.key_values import KeyRule
+from tfrfs.read.stored_features import METADATA_KEY
 
 
 class DatasetWriter(StagingWriter):
@@ -20,6 +23,7 @@ class DatasetWriter(StagingWriter):
         self._committer, self._id, self._metadata = committer, id, metadata
         self.version: int | None = None
         self.is_duplicate = False
+        self._checks_fit = METADATA_KEY not in metadata
 
     def commit(self, id: str | None = None) -> int:
         """Commit the records so far, stay open, and return their version. Later commits append."""
@@ -35,6 +39,18 @@ class DatasetWriter(StagingWriter):
     def require_latest(self, version: int | None) -> None:
         """Have the first commit raise `ConflictError` unless it comes directly after this version."""
         self._staged.staging = dataclasses.replace(self._staged.staging, base=version)
+
+    def inherit_key(self, names: Iterable[str | None]) -> None:
+        """Before any record, take the first of the sources' keys, unless the commit has a key or no index."""
+        staging = self._staged.staging
+        if (
+            staging.indexed
+            and not staging.key
+            and KEY not in self._metadata
+            and (name := next(filter(None, names), None))
+        ):
+            self._staged.staging = dataclasses.replace(staging, key=KeyRule(name, "all"))
+            self._metadata = {**self._metadata, KEY: name}
 
     def _publish(self) -> None:
         self._commit(self._id)

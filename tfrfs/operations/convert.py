@@ -10,7 +10,7 @@ from tfrfs.format.scan import OnCorrupt, Progress
 from tfrfs.index.keys import key_named_in
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.parallel import ordered_map
-from tfrfs.read.conditions import Condition, fitting_blocks
+from tfrfs.read.conditions import Condition, fitting_blocks, leaves_of
 from tfrfs.read.dataset_folders import refuse_datasets
 from tfrfs.read.dataset_log import Versioned
 from tfrfs.read.listing import Listing, Sources
@@ -59,7 +59,7 @@ def convert(
     limits = None if max_records is None and max_bytes is None else ShardLimits(max_records, max_bytes)
     listing = Listing(src, options.resolver, True, max_record_size, to_change=True)
     blocks = salvaged(listing, on_corrupt, progress) if on_corrupt else stream(listing, progress=progress)
-    blocks = fitting_blocks(blocks, where)
+    blocks = fitting_blocks(blocks, where, leaves_of(listing.entries, listing.snapshots))
     if not isinstance(dst, Versioned):
         return rewrite(listing, dst, options, blocks, limits, in_place=not on_corrupt)
     packing = {"compression": compression, "level": level, "chunk_size": chunk_size, "single_member": single_member}
@@ -80,11 +80,15 @@ def commit(
     With `base`, no other commit may have come after that version.
     """
     listing.refuse_losing_partitions(root := dataset._root)
-    features = joined_features(sources_features(listing), root)
+    sources = sources_features(listing)
+    if mode == "a" and any(sources.values()) and dataset.version and dataset.history(last=1)[0].records:
+        sources[root] = dataset.features  # The sources' features would come to describe its records too.
+    features = joined_features(sources, root)
     if options["max_bytes"] is None:
         del options["max_bytes"]  # The dataset has a limit of its own.
     with contextlib.closing(blocks), dataset.writer(mode, features=features, **options) as writer:
         writer.require_latest(base)
+        writer.inherit_key(ordered_map(key_named_in, (entry.sidecar for entry in listing.entries), listing.concurrency))
         for block in blocks:
             writer.write_block(block)
     return writer

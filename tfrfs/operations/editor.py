@@ -16,7 +16,7 @@ from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import Sidecar
 from tfrfs.parallel import for_each, lazy_property, ordered_map
 from tfrfs.read.commit_records import manifest_at, read_manifest
-from tfrfs.read.conditions import Condition, fitting_places
+from tfrfs.read.conditions import Condition, fitting_places, leaves_of
 from tfrfs.read.dataset_folders import refuse_datasets
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.reader import positions_in
@@ -126,7 +126,8 @@ class Editor:
     def select(self, indices: Selection) -> Offsets:
         """The positions meant, ascending and distinct."""
         if callable(indices) or isinstance(indices, str):
-            return fitting_places(lambda: self._shards.blocks(0, self.records), indices)
+            leaves_at = leaves_of(self._listing.entries, self._listing.snapshots)
+            return fitting_places(lambda: self._shards.blocks(0, self.records), indices, leaves_at)
         given = np.arange(*indices.indices(self.records)) if isinstance(indices, slice) else indices
         return np.unique(positions_in(given, self.records))
 

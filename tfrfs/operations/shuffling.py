@@ -17,6 +17,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tfrfs.errors import ExampleError
+from tfrfs.format.example import decode
 from tfrfs.format.frames import BLOCK_SIZE, Block, count_sound
 from tfrfs.format.scan import Progress
 from tfrfs.index.sidecar import IndexOption
@@ -33,6 +35,7 @@ DEFAULT_BUFFER_SIZE = 64 << 20
 _RANK_BITS = 64
 _PILE_BITS = 6  # Each level keeps 64 files open, and some systems allow a process only 256.
 _OBJECT_SIZE = 96  # What a record takes, beyond its frame's size, while it is held and sorted.
+_PART_FRAMES = 256 << 10, 384 << 10  # The sizes between which a full part of a stored file lies, with its names.
 _LARGE_TEMP_DIR = "/var/tmp"  # Many systems keep /tmp in memory.
 
 
@@ -75,7 +78,7 @@ def shuffle(
         # NumPy keeps a bit generator's stream the same in all its versions, which it does not promise of shuffles.
         bits = np.random.PCG64(operator.index(seed))
         with contextlib.closing(stream(listing, progress=progress)) as blocks:
-            yield from sorter.sort(_Ranked(bits.random_raw(len(block)), block) for block in blocks)
+            yield from sorter.sort(_Ranked(bits.random_raw(len(block)), block) for block in map(_refuse_parts, blocks))
 
     if not isinstance(dst, Versioned):
         return rewrite(listing, dst, options, shuffled(), limits)
@@ -85,6 +88,18 @@ def shuffle(
     packing = {"compression": compression, "level": level, "chunk_size": chunk_size, "single_member": single_member}
     others = {"max_records": max_records, "max_bytes": max_bytes, "index": index, "key": key}
     return int(commit(listing, shuffled(), dst, "w" if base else mode, base, **packing, **others).count)
+
+
+def _refuse_parts(block: Block) -> Block:
+    """A large packed or uploaded file is a run of records, and could not be read once they were scattered."""
+    sizes = np.diff(block.offsets)
+    for place in np.flatnonzero((sizes > _PART_FRAMES[0]) & (sizes < _PART_FRAMES[1])).tolist():
+        (record,) = block.cut(place, place + 1).records()
+        with contextlib.suppress(ExampleError):
+            if b"last_part" in record and {"part", "last_part", "part_data"} <= decode(record).keys():
+                reason = f"record {block.first + place} is one of a file's parts, which a shuffle would scatter"
+                raise ValueError(f"{block.url}: {reason}: unpack it, and pack it with a larger --max-record-size")
+    return block
 
 
 class _Ranked(NamedTuple):

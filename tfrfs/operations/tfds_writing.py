@@ -6,7 +6,7 @@ import itertools
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from tfrfs.errors import ExampleError
 from tfrfs.features import Features
@@ -26,6 +26,8 @@ from tfrfs.write.options import check_mode
 from tfrfs.write.recovery import make_way
 from tfrfs.write.sharded_writer import ShardLimits
 
+Row: TypeAlias = Mapping[str, Any] | bytes
+
 _SHARD_SIZE = 256 << 20
 _NAME = re.compile(r"[a-zA-Z]\w*", re.ASCII)
 _VERSION = re.compile(r"(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}")
@@ -34,7 +36,7 @@ _SPLIT = re.compile(r"(?!all$)[\w-]*[^\W_][\w-]*")
 
 def write_tfds(
     folder: Name,
-    splits: Mapping[str, Iterable[Mapping[str, Any]]],
+    splits: Mapping[str, Iterable[Row]],
     features: Features | Mapping[str, Any],
     *,
     name: str | None = None,
@@ -46,7 +48,7 @@ def write_tfds(
     storage_options: StorageOptions = None,
     filesystem: Any = None,
 ) -> dict[str, int]:
-    """Write each split's rows to `folder`, for `tfds.builder_from_directory`. Return how many each split has.
+    """Write each split's rows or records to `folder`, for `tfds.builder_from_directory`. Return their counts.
 
     `name` and `version` default to those in a path such as "cats/1.0.0". In a folder that TFDS or this function made,
     mode "w" replaces the splits that are given and keeps the others, and mode "x" refuses. All files appear in one
@@ -58,7 +60,7 @@ def write_tfds(
     for split in splits:
         if not isinstance(split, str) or not _SPLIT.fullmatch(split):
             raise ValueError(f"a split's name has letters, digits, _ and -, and is not 'all': {split!r}")
-    features = for_tfds(as_features(features))
+    features = for_tfds(given := as_features(features))
     files, limits = files_of(features), ShardLimits(max_records, max_bytes)
     resolver = Resolver(storage_options, filesystem)
     root = resolver.locate(folder)
@@ -71,7 +73,10 @@ def write_tfds(
     fields = write.identity(name, version)
     try:
         write.add_files(files)
-        written = [write.add_split(fields["name"], split, rows, limits) for split, rows in splits.items()]
+        written = [
+            write.add_split(fields["name"], split, _blocks_of(rows, given, features, split), limits)
+            for split, rows in splits.items()
+        ]
         write.publish(fields, written, is_exclusive=mode == "x")
     except BaseException as error:
         with cleaning_up(error):
@@ -84,7 +89,7 @@ class _FolderWrite:
     """Only files that the folder's present dataset_info.json accounts for are replaced or deleted."""
 
     def __init__(self, root: Location, features: Features, splits: set[str], index: bool) -> None:
-        self._root, self._features, self._index = root, features, index
+        self._root, self._index = root, index
         self._old = old = TfdsFolder.at(root)
         self._kept = [split for name, split in old.splits.items() if name not in splits] if old else []
         self._owned: set[str] = set()
@@ -126,9 +131,7 @@ class _FolderWrite:
         for name, content in files.items():
             self.commit.add_file(self._root.below(name), self._replaced(name), content)
 
-    def add_split(
-        self, dataset: str, split: str, rows: Iterable[Mapping[str, Any]], limits: ShardLimits
-    ) -> dict[str, Any]:
+    def add_split(self, dataset: str, split: str, blocks: Iterable[Block], limits: ShardLimits) -> dict[str, Any]:
         """Stage a split's shards, and return its part of dataset_info.json."""
         commit, first = self.commit, len(self.commit.changes)
         # A shard's name holds the number of shards, so it is known only at the end.
@@ -141,7 +144,7 @@ class _FolderWrite:
             commit.close(output)
             output = commit.open(place, None, packing, sidecar)
 
-        for block in _blocks_of(rows, self._features, split):
+        for block in blocks:
             limits.deal(block, lambda: output, next_shard)
         commit.close(output)
         contents = [change.content for change in commit.changes[first:] if change.content]
@@ -169,11 +172,12 @@ class _FolderWrite:
         return found
 
 
-def _blocks_of(rows: Iterable[Mapping[str, Any]], features: Features, split: str) -> Iterable[Block]:
+def _blocks_of(rows: Iterable[Row], given: Features, stored: Features, split: str) -> Iterable[Block]:
     records, size = [], 0
     for number, row in enumerate(rows):
         try:
-            records.append(features.encode(row))
+            # A record is encoded anew, as TFDS may need other encodings than it has. Its images stay as they are.
+            records.append(stored.encode(given.decode(row, decode_images=False) if isinstance(row, bytes) else row))
         except ExampleError as error:
             raise ExampleError(error.reason, f"split {split!r}", number, error.feature) from None
         size += len(records[-1]) + OVERHEAD

@@ -20,7 +20,7 @@ from tfrfs.format.frames import Block, Offsets
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.parallel import lazy_property, ordered_map, usable_cores
 from tfrfs.read import stored_features, subsets
-from tfrfs.read.conditions import Condition, fitting_places
+from tfrfs.read.conditions import Condition, fitting_places, leaves_of
 from tfrfs.read.dataset_log import Snapshot
 from tfrfs.read.decoded import Decoded
 from tfrfs.read.keys import Keys
@@ -161,7 +161,8 @@ class Reader(Sequence[bytes]):
         `condition` is SQL, as in "label = 3 and score > 0.5", or a pyarrow expression: both need the extra `arrow`.
         Or it is a function of a record's bytes.
         """
-        return self.select(fitting_places(self.blocks, condition))
+        leaves_at = leaves_of([shard.entry for shard in self._shards.all], self._shards.snapshots)
+        return self.select(fitting_places(self.blocks, condition, leaves_at))
 
     def split(self, shares: Sequence[float], *, seed: int = 0, stratify: Any = None) -> list[Self]:
         """Views that share out the records at random, each in this reader's order. Equal seeds give equal parts.

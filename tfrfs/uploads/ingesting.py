@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfrfs.dataset.api import Dataset
-from tfrfs.dataset.destinations import open_writer
+from tfrfs.dataset.destinations import find_dataset, open_writer
 from tfrfs.storage.resolve import Resolver, Target
 from tfrfs.uploads.stored import write_file
 from tfrfs.uploads.streams import FileStream
@@ -56,8 +56,9 @@ def default_key(dst: Target | Dataset, options: dict[str, Any]) -> str | None:
     """Names are indexed wherever there is an index. A stream has none unless the caller names a place for it."""
     index = options.get("index", True)
     if index is True and not isinstance(dst, Dataset):
-        location = Resolver(options.get("storage_options"), options.get("filesystem")).locate(dst)
-        index = location.store.has_sidecar(location)
+        storage = options.get("storage_options"), options.get("filesystem")
+        location = Resolver(*storage).locate(dst)
+        index = location.store.has_sidecar(location) or bool(find_dataset(dst, *storage))
     return None if index in (False, None) else DefaultKey("filename")
 
 

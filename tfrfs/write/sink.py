@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, Self
 
-from tfrfs.errors import printable
+from tfrfs.errors import ExampleError, printable
 from tfrfs.features import Features
 from tfrfs.format.frames import LARGEST_RECORD, Block
 from tfrfs.storage.base import cleaning_up
@@ -41,6 +41,8 @@ class Sink:
         self._lock = threading.RLock()
         self._refusal: Callable[[], Exception] | None = None
         self._ended_on_request = False
+        self._checks_fit = False  # For a destination that has features already, which the caller may not know of.
+        self._checked: set[str] = set()
         self._guard = weakref.finalize(self, _abandon, url, destination)
         self._guard.atexit = False
         _unfinished.add(self)
@@ -91,7 +93,7 @@ class Sink:
         with self._lock:
             self._extend([], _FULL)
             with self._aborting():
-                self._destination.add(block)
+                self._add(block)
                 self._flushed += len(block)
 
     def close(self) -> None:
@@ -152,9 +154,20 @@ class Sink:
             if count:
                 block = Block.from_records(self._pending[:count])
                 block.url, block.first = self._url, self._flushed
-                self._destination.add(block)
+                self._add(block)
             del self._pending[:count]
             self._flushed += count
+
+    def _add(self, block: Block) -> None:
+        """Records of the wrong kind show in the first of each source, so only that one is decoded."""
+        if self._checks_fit and self.features is not None and len(block) and block.url not in self._checked:
+            self._checked.add(block.url)
+            try:
+                self.features.decode(block.cut(0, 1).records()[0], decode_images=False, max_decoded_size=LARGEST_RECORD)
+            except ExampleError as error:
+                reason = f"{error.reason}, so the new records do not fit the features that are stored there"
+                raise ExampleError(reason, self._url, feature=error.feature) from None
+        self._destination.add(block)
 
     @contextlib.contextmanager
     def _aborting(self) -> Iterator[None]:

@@ -96,6 +96,7 @@ class Writer(Sink):
         )
         write.output.features = features
         super().__init__(location.url, write, features)
+        self._checks_fit = True
         with self._aborting():
             if in_place:
                 write.output.extend_in_place(seeker)
