@@ -112,8 +112,8 @@ def _append(listing: Listing, dst: str, progress: Progress, packing: dict[str, A
         settled = dataclasses.replace(options.write_options(packing | {"mode": "x"}), key=packing["key"])
         return rewrite(listing, dst, settled, blocks)
     sources = sources_features(listing)
-    if found.size:  # The sources' features would come to describe its records too.
-        (sources[target],) = features_of_each([Entry(target, found)], for_edit=True)
+    if any(sources.values()) and found.size and not any(features_of_each([Entry(target, found)], for_edit=True)):
+        sources[target] = None  # The sources' features would come to describe its records too.
     with Writer(dst, "a", features=joined_features(sources, target), **packing) as writer:
         for block in blocks:
             writer.write_block(block)
