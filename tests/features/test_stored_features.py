@@ -161,12 +161,12 @@ def test_a_pass_parses_no_record_by_itself(many, monkeypatch):
 
 def test_a_record_that_does_not_fit_is_named_after_the_rows_before_it(many, tmp_path):
     with tfrfs.Writer(tmp_path / "1", "a") as writer:
-        writer.write_many([tfrfs.encode({"x": b""}), *rows(9)])
+        writer.write_many([*rows(1), tfrfs.encode({"x": b""}), *rows(8)])
     view, seen = tfrfs.Reader(tmp_path).decoded(), []
     for attempt in (lambda: seen.extend(view), lambda: list(view.batches(64))):
-        with pytest.raises(tfrfs.ExampleError, match="/1: record 40: feature 'label': is missing"):
+        with pytest.raises(tfrfs.ExampleError, match="/1: record 41: feature 'label': is missing"):
             attempt()
-    assert len(seen) == 80
-    for attempt in (lambda: view[80], lambda: view.take(range(70, 90))):
-        with pytest.raises(tfrfs.ExampleError, match="record 80: feature 'label'"):
+    assert len(seen) == 81
+    for attempt in (lambda: view[81], lambda: view.take(range(70, 90))):
+        with pytest.raises(tfrfs.ExampleError, match="record 81: feature 'label'"):
             attempt()
