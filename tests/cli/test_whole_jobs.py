@@ -3,6 +3,7 @@
 import shlex
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -128,3 +129,13 @@ def test_subsets_become_a_tfds_folder_that_shuffles():
     tfrfs.write_tfds("toy/1.0.0", {"train": train, "test": test}, features)
     run("shuffle toy mixed --split train")
     assert sorted(row["packed"][0] for row in tfrfs.Reader("mixed").decoded()) == [row["id"] for row in train.decoded()]
+
+
+def test_a_tfds_folder_is_repaired_whole_and_its_files_open_by_split():
+    splits = {name: [{"filename": "a", "data": name.encode()}] * 2 for name in ("train", "test")}
+    tfrfs.write_tfds("toy", splits, {"filename": Tensor((), str), "data": Tensor((), bytes)}, max_records=1)
+    assert fsspec.filesystem("tfrfs", fo="toy", split="test").cat_file("a") == b"test"
+    assert run("repair toy") == "all sound\n"
+    assert "--split" in run("repair toy joined", 1)
+    Path("toy/toy-test.tfrecord-00001-of-00002").unlink()
+    assert "damage remains" in run("repair toy", 1)

@@ -41,6 +41,7 @@ class TFRecordFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
         target_protocol: str | None = None,
         target_options: StorageOptions = None,
         version: int | None = None,
+        split: str | None = None,
         index: IndexOption = True,
         max_record_size: int | None = None,
         cache: Name | None = None,
@@ -62,6 +63,7 @@ class TFRecordFileSystem(fsspec.AbstractFileSystem):  # type: ignore[misc]
             fo = Reader(
                 fo,
                 version=version,
+                split=split,
                 index=index,
                 max_record_size=max_record_size,
                 cache=cache,

@@ -14,6 +14,7 @@ from tfrfs.index.sidecar import IndexOption, Sidecar
 from tfrfs.operations.convert import rewrite, salvaged
 from tfrfs.read.commit_records import CommitRecords, encode_manifest
 from tfrfs.read.listing import Listing, Sources
+from tfrfs.read.shard_names import JoinedSplitsError
 from tfrfs.read.stream import stream
 from tfrfs.storage.base import SIDE_FOLDER, Location
 from tfrfs.storage.resolve import Resolver, StorageOptions, Target
@@ -103,6 +104,8 @@ def salvage(
     for problem in listing.problems:
         if isinstance(problem, MissingShardError):
             skipped.append(CorruptError(problem.url, 0, 0, problem.reason))
+        elif dst is None and isinstance(problem, JoinedSplitsError):  # Nothing is copied, so nothing is joined.
+            continue
         elif dst is not None or not (
             was_tidied and isinstance(problem, FileNotFoundError)
         ):  # A first write was undone.

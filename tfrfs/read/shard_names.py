@@ -123,11 +123,11 @@ def check_whole(url: str, found: Search, shards: list[str], passed_over: Collect
             )
             if not is_there or name.endswith(".aria2"):
                 raise MissingShardError(url, f"{name} shows a transfer that has not finished: finish or delete it")
+    _check_numbered_sets(url, shards, must_be_whole=not found.pattern)
     splits = list(dict.fromkeys(match[1] for name in shards if (match := _TFDS_SHARD.fullmatch(name))))
     if len(splits) > 1 and found.root.below(splits[0]).beside("dataset_info.json").find():
         example = found.root.below(f"{splits[0]}.tfrecord-*").url
-        raise ValueError(f"{url} holds several TFDS splits ({some(splits)}): open one by split=, or as {example}")
-    _check_numbered_sets(url, shards, must_be_whole=not found.pattern)
+        raise JoinedSplitsError(url, splits, f", or as {example}")
 
 
 def is_tfds_shard(name: str) -> bool:
@@ -164,6 +164,15 @@ def tensorflow_patterns(folder: Location, shards: list[str], others: Iterable[st
     if is_plain and len(shards) > 1 and all(map(fits, shards)) and not any(map(fits, others)):
         return [f"{url}{glob.escape(prefix)}{start}*{glob.escape(suffix)}"]
     return [url + glob.escape(name) for name in shards]
+
+
+class JoinedSplitsError(ValueError):
+    """Reading on would join a TFDS folder's splits. Its shards have been found all the same."""
+
+    def __str__(self) -> str:
+        url, splits, *more = self.args
+        advice = 'open one, or "all", by split= or --split'
+        return f"{url} holds several TFDS splits ({some(splits)}): {advice}{''.join(more)}"
 
 
 def some(names: list[str], total: int | None = None) -> str:

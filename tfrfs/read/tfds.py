@@ -12,7 +12,7 @@ from tfrfs.errors import ConflictError, CorruptError
 from tfrfs.format.frames import Block
 from tfrfs.format.scan import OnCorrupt
 from tfrfs.parallel import lazy_property, ordered_map
-from tfrfs.read.shard_names import some
+from tfrfs.read.shard_names import JoinedSplitsError, some
 from tfrfs.storage.base import FileInfo, Location
 from tfrfs.storage.search import Search
 
@@ -182,7 +182,7 @@ def refuse_joined_splits(url: str, root: Location, shards: list[str]) -> None:
     """For shards with names of a template's own, which do not show their split."""
     places = folder.places if (folder := TfdsFolder.at(root)) else {}
     if len(splits := list(dict.fromkeys(places[name][0] for name in shards if name in places))) > 1:
-        raise ValueError(f"{url} holds several TFDS splits ({some(splits)}): open one by split=")
+        raise JoinedSplitsError(url, splits)
 
 
 def with_split(src: Any, split: str | None, may_cut: bool = True) -> Any:
