@@ -57,7 +57,7 @@ class VacuumReport(NamedTuple):
         left = [f"{len(urls):,} {what}, such as {urls[0]}" for what, urls in kinds.items() if urls]
         left += ["the bucket would not say whether it keeps old versions"] * (self.bucket_versions is None)
         verdict = f"Removed records may be left: {'; '.join(left)}" if left else "No copy of a removed record is left"
-        return f"Deleted {len(self.deleted):,} shards. {verdict}."
+        return f"Deleted {len(self.deleted):,} shard{'s' * (len(self.deleted) != 1)}. {verdict}."
 
 
 class Vacuum:
