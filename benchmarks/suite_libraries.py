@@ -9,7 +9,7 @@ from zlib_ng import zlib_ng
 import tfrfs
 from benchmarks.workloads import MB, MIB, records
 from tfrfs.format import deflating
-from tfrfs.format.chunks import DEFAULT_LEVEL
+from tfrfs.format.chunks import USUAL_LEVEL
 
 
 def run(bench):
@@ -22,9 +22,9 @@ def run(bench):
     def each(function, items):
         return lambda: [function(item) for item in items]
 
-    ours = each(lambda chunk: deflating.compress_member(chunk, DEFAULT_LEVEL), chunks)
+    ours = each(lambda chunk: deflating.compress_member(chunk, USUAL_LEVEL), chunks)
     members = ours()
-    others = {"zlib-ng": each(lambda chunk: zlib_ng.compress(chunk, DEFAULT_LEVEL, 31), chunks)}
+    others = {"zlib-ng": each(lambda chunk: zlib_ng.compress(chunk, USUAL_LEVEL, 31), chunks)}
     shown = {"ISA-L, at its highest level": each(lambda chunk: isal_zlib.compress(chunk, 3, 31), chunks)}
     bench.race("libdeflate: compress a member", ours, others, shown=shown, **size)
     for name, compress in (others | shown).items():
@@ -36,9 +36,9 @@ def run(bench):
     shown = {"libdeflate": each(deflate.gzip_decompress, members)}
     bench.race("ISA-L: inflate many members in one call", ours, others, shown=shown, **size)
 
-    ours = each(lambda member: deflating.inflate_prefix(member[10:], step // 2, step), members[:-1])
+    ours = each(lambda member: deflating.inflater("gzip").decompress(member, step // 2), members[:-1])
     others = {
-        "zlib-ng": each(lambda member: zlib_ng.decompressobj(31).decompress(member, step // 2), members[:-1]),
+        "ISA-L": each(lambda member: isal_zlib.decompressobj(31).decompress(member, step // 2), members[:-1]),
         "libdeflate, whole": each(deflate.gzip_decompress, members[:-1]),
     }
-    bench.race("ISA-L: inflate half a member", ours, others, **size)
+    bench.race("zlib-ng: inflate half a member", ours, others, **size)

@@ -11,10 +11,11 @@ from tfx_bsl.coders import example_coder
 import tfrfs
 import tfrfs.arrow
 from benchmarks.harness import require_same
-from benchmarks.workloads import MIB, REAL, consume, kinds, records, rows, write
+from benchmarks.workloads import MIB, consume, kinds, records, rows, write
 from tfrfs.format.kernels.deferred import CALLS_BEFORE_LOADING
 
 COUNTS = {"scalars": 30_000, "ragged": 50_000, "images": 2_000}
+EXAMPLES = "tokens", "taxi"  # The real queries are SequenceExamples.
 IMAGES_IN_BATCH = 256
 FIRST_RELEASE = "bfcd865"
 
@@ -24,7 +25,7 @@ def run(bench):
     for _ in range(CALLS_BEFORE_LOADING):  # Loads the kernels before anything is timed.
         tfrfs.decode(tfrfs.encode({"n": range(20)}))
     made_up = {kind: rows(kind, bench.size(count)) for kind, count in COUNTS.items()}
-    real = {kind: list(map(tfrfs.decode, records(kind, bench.size(8 * MIB)))) for kind in kinds() if kind in REAL}
+    real = {kind: list(map(tfrfs.decode, records(kind, bench.size(8 * MIB)))) for kind in kinds() if kind in EXAMPLES}
     for kind, features in (made_up | real).items():
         data = list(map(released, features))
         size = {"amount": len(data) / 1000, "unit": "k records/s", "rounds": 5}
@@ -35,8 +36,8 @@ def run(bench):
         require_same(list(map(plain, map(tfrfs.decode, data))), map(plain, map(peer, data)))
         target = 1 if kind == "images" else 1.5
         race_calls(bench, f"decode, {kind}", data, tfrfs.decode, {"tfx-bsl": peer}, target=target, **size)
-        if all(len(value) == 1 for row in map(tfrfs.decode, data) for value in row.values() if isinstance(value, list)):
-            file_to_dicts(bench, kind, data, size)  # rustfrecord gives only one string of a feature.
+        if kind in ("scalars", "images", "tokens"):  # rustfrecord misreads a feature of no or several strings.
+            file_to_dicts(bench, kind, data, size)
         if kind == "images":
             image_columns(bench, data, size)
 
@@ -49,7 +50,8 @@ def released_encode():
 
 
 def plain(row):
-    """rustfrecord gives a string as an array of bytes."""
+    """Without the features that have no kind. rustfrecord gives a string as an array of bytes."""
+    row = {name: value for name, value in row.items() if value is not None}
     return {name: [bytes(v)] if getattr(v, "dtype", "") == "uint8" else list(v) for name, v in row.items()}
 
 

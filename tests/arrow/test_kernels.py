@@ -159,3 +159,12 @@ def test_a_package_folder_that_takes_no_cache(tmp_path, has_user_cache):
     )
     assert output.startswith(str(package))
     assert bool(list(tmp_path.rglob("*.nbi"))) == has_user_cache
+
+
+def test_kernels_put_long_strings_between_the_other_values():
+    long = [random.Random(size).randbytes(size) for size in (16383, 16384, 40_000)]
+    rows = [
+        {"a": [long[n % 3], b"x", long[2]][: n % 4], "n": list(range(n % 3)), "z": [long[n % 2]]} for n in range(300)
+    ]
+    expected = [encode({"a": BytesList(row["a"]), "n": np.array(row["n"], int), "z": row["z"]}) for row in rows]
+    assert tfrfs.arrow.encode(pa.Table.from_pylist(rows)) == expected

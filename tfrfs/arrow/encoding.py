@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tfrfs.arrow.columns import allocate, first_misfit, kind_of, lengths_of
 from tfrfs.arrow.survey import Key, is_list_type
 from tfrfs.format.floats import narrow_floats
-from tfrfs.format.frames import HEADER, LARGEST_RECORD, OVERHEAD, Block, Bytes, Offsets, offsets_of
+from tfrfs.format.frames import FOOTER, HEADER, LARGEST_RECORD, OVERHEAD, Block, Bytes, Offsets, offsets_of
 from tfrfs.format.kernels.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64, KIND_NAMES, NO_KIND, frozen
 from tfrfs.parallel import ordered_map, usable_cores
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tfrfs.format.kernels.encoding import Column
 
 Piece: TypeAlias = tuple[int, pa.RecordBatch]
+Gaps: TypeAlias = dict[int, memoryview]  # The strings that belong at these positions.
 
 _PIECE_SIZE = 4 << 20
 _PIECE_SIZE_PER_COLUMN = 16 << 10  # Each column costs a few calls, which a wide table must spread over more rows.
@@ -37,7 +38,7 @@ def encode_batches(
     encoder = _Encoder(schema)
 
     def encode(piece: Piece) -> Block:
-        return Block.seal(*encoder.encode(*piece))
+        return Block.seal(*encoder.encode(*piece, leave_gaps=False)[:2])
 
     return ordered_map(encode, encoder.pieces(batches), threads or usable_cores())
 
@@ -45,9 +46,27 @@ def encode_batches(
 def encode_records(batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> list[bytes]:
     """The records that `encode_batches` would give, without the cost of their checksums."""
     encoder, records = _Encoder(schema), list[bytes]()
-    for frames in ordered_map(lambda piece: encoder.encode(*piece), encoder.pieces(batches), usable_cores()):
-        records += Block(*frames).records()
+    pieces = encoder.pieces(batches)
+
+    def encode(piece: Piece) -> tuple[Bytes, Offsets, Gaps]:
+        return encoder.encode(*piece, leave_gaps=True)
+
+    first = list(map(encode, itertools.islice(pieces, 1)))
+    threads = 1 if first and first[0][2] else usable_cores()  # With gaps, the work is all in joining, under the GIL.
+    for data, offsets, gaps in itertools.chain(first, ordered_map(encode, pieces, threads)):
+        records += _filled(data.data, offsets, gaps) if gaps else Block(data, offsets).records()
     return records
+
+
+def _filled(data: memoryview, offsets: Offsets, gaps: Gaps) -> Generator[bytes, None, None]:
+    """The payloads, with each long string copied only once: from its column to its record."""
+    waiting = sorted(gaps, reverse=True)
+    for start, stop in itertools.pairwise(offsets.tolist()):
+        pieces, position = [], start + HEADER
+        while waiting and waiting[-1] < stop:
+            pieces += data[position : (gap := waiting.pop())], gaps[gap]
+            position = gap + len(gaps[gap])
+        yield b"".join([*pieces, data[position : stop - FOOTER]])
 
 
 def with_range_index(reader: pa.RecordBatchReader, rows: int) -> pa.RecordBatchReader:
@@ -94,7 +113,7 @@ class _Encoder:
                 yield first + start, batch.slice(start, rows)
             first += len(batch)
 
-    def encode(self, first: int, batch: pa.RecordBatch) -> tuple[Bytes, Offsets]:
+    def encode(self, first: int, batch: pa.RecordBatch, leave_gaps: bool) -> tuple[Bytes, Offsets, Gaps]:
         """Frames whose payloads are in place, but not yet their headers and footers."""
         from tfrfs.format.kernels import encoding as kernels  # Numba loads at the first use, not at import.
 
@@ -121,11 +140,14 @@ class _Encoder:
             )
         offsets = offsets_of(sizes + OVERHEAD)
         out, positions = allocate(offsets[-1], np.uint8), offsets[:-1] + HEADER
+        gaps: Gaps = {}
+        spans = np.empty((leave_gaps * len(out) // kernels.LONG_STRING, 3), np.int64)
         for tag, section_lengths, section in zip(self._tags, lengths, sections, strict=True):
             kernels.write_headers(tag, section_lengths, out, positions)
             for measured in section:
-                kernels.write(*measured, out, positions)
-        return out, offsets
+                for position, start, stop in spans[: kernels.write(*measured, out, positions, spans)].tolist():
+                    gaps[position] = measured[0].content.data[start:stop]
+        return out, offsets, gaps
 
 
 class _Flattener:

@@ -15,7 +15,7 @@ from tfrfs.dataset.destinations import open_writer
 from tfrfs.errors import warn
 from tfrfs.features import Features
 from tfrfs.format.example import record_bytes
-from tfrfs.format.frames import BLOCK_SIZE, OVERHEAD, Block, Buffer
+from tfrfs.format.frames import OVERHEAD, Block, Buffer
 from tfrfs.format.scan import OnCorrupt
 from tfrfs.index.sidecar import IndexOption
 from tfrfs.read.listing import Sources
@@ -23,6 +23,8 @@ from tfrfs.read.reader import Reader
 from tfrfs.read.stream import read_blocks
 from tfrfs.storage.resolve import StorageOptions, Target
 from tfrfs.write.sink import Sink
+
+_DECODED_AT_ONCE = 31 << 20  # Several batches would be copied again, and glibc maps a larger block anew each time.
 
 
 def read(
@@ -230,8 +232,8 @@ def _blocks_of(records: Iterable[Buffer]) -> Generator[Block, None, None]:
     for record in records:
         held.append(record if type(record) is bytes else record_bytes(record))
         size += len(held[-1]) + OVERHEAD
-        if size >= BLOCK_SIZE:
-            yield dataclasses.replace(Block.from_records(held), first=first)
+        if size >= _DECODED_AT_ONCE:
+            yield dataclasses.replace(Block.unsealed(held), first=first)
             held, first, size = [], first + len(held), 0
     if held:
-        yield dataclasses.replace(Block.from_records(held), first=first)
+        yield dataclasses.replace(Block.unsealed(held), first=first)

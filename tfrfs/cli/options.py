@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import click
 
 from tfrfs.dataset.api import Dataset
-from tfrfs.format.chunks import DEFAULT_LEVEL
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE
 from tfrfs.read.tfds import with_split
 from tfrfs.storage import descriptors
@@ -176,7 +175,9 @@ def compressing(command: F) -> F:
             callback=lambda ctx, param, value: None if value == "none" else value,
             help="The output's codec.  [default: infer from its name]",
         ),
-        click.option("--level", type=click.IntRange(0, 9), help=f"Compression level.  [default: {DEFAULT_LEVEL}]"),
+        click.option(
+            "--level", type=click.IntRange(0, 9), help="Compression level.  [default: 6 or 7, to fit the data]"
+        ),
         click.option("--chunk-size", type=SIZE, help="Uncompressed bytes packed together.  [default: fit the data]"),
         click.option("--single-member", is_flag=True, help="Write gzip as one member, for TensorFlow before 2.5."),
     )(command)

@@ -90,7 +90,7 @@ class Decoder:
 def block_of(records: Iterable[Buffer]) -> Block:
     if isinstance(records, bytes | bytearray | memoryview | str):
         raise TypeError("decode_batch takes a list of records: for one record, use decode")
-    return Block.from_records([record if type(record) is bytes else record_bytes(record) for record in records])
+    return Block.unsealed([record if type(record) is bytes else record_bytes(record) for record in records])
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from tfrfs.format import deflating, members
 from tfrfs.format.frames import BLOCK_SIZE, Block, Buffer
 from tfrfs.format.index import Layout
 
-DEFAULT_LEVEL = 7  # libdeflate searches about as hard at 7 as zlib does at 6, which repetitive Examples need.
+USUAL_LEVEL = 6
 # Deflate looks back only 32 KiB, so a larger chunk would cost memory and gain nothing.
 LARGEST_CHUNK_SIZE = 8 << 20
 FLUSH_MARK = b"\0\0\xff\xff"
@@ -30,11 +30,13 @@ _WORTHWHILE = 0.98  # A chunk that stays above this share of its size is stored.
 _RESTART_SHARE = 0.12  # Of a fitted chunk's compressed size, the most that may go on starting afresh.
 _LEAST_PACKED = 6 << 10  # Below this compressed size, a read's fixed costs outweigh its inflating.
 _CHEAP_TO_INFLATE = 128 << 10
+_REPETITIVE = 0.15  # Data that shrinks to under this share needs level 7 to be searched as far as zlib's 6 does.
 
 
 class Chunk(NamedTuple):
     frames: Buffer
     records: int
+    usual_level: int = USUAL_LEVEL
 
 
 @dataclass(frozen=True)
@@ -43,8 +45,8 @@ class Packing:
 
     codec: str | None
     layout: Layout
-    level: int = DEFAULT_LEVEL
-    chunk_size: int | None = None  # None fits each chunk to its data.
+    level: int | None = None  # For both, None is fitted to the data.
+    chunk_size: int | None = None
 
     @classmethod
     def choose(
@@ -60,7 +62,7 @@ class Packing:
             raise ValueError(f"level must be from 0 to 9, not {level!r}")
         if chunk_size is not None and not chunk_size > 0:
             raise ValueError(f"chunk_size must be positive, not {chunk_size!r}")
-        level = DEFAULT_LEVEL if level is None else int(level)
+        level = None if level is None else int(level)
         size = None if chunk_size is None else max(1, int(min(chunk_size, LARGEST_CHUNK_SIZE)))
         return cls(codec or None, _layout_for(codec, single_member), level, size)
 
@@ -84,13 +86,14 @@ class Packing:
     def cut(self, run: Block) -> list[Chunk]:
         """The chunks of a run. They depend on nothing but its bytes, so threads give the same file every time."""
         frames = run.data.data
-        count = 1 if self.chunk_size or len(run) == 1 else round(len(frames) / _fitting_size(frames))
-        if count <= 1:
+        if self.chunk_size or len(run) == 1 or len(frames) < 2 * _LEAST_PACKED:
             return [Chunk(frames, len(run))]
+        size, level = _fitting(frames)
+        count = max(1, round(len(frames) / size))
         firsts = np.unique(run.offsets.searchsorted(np.arange(count + 1) * len(frames) // count))
         bounds = itertools.pairwise(run.offsets[firsts].tolist())
         return [
-            Chunk(frames[start:stop], records)
+            Chunk(frames[start:stop], records, level)
             for (start, stop), records in zip(bounds, np.diff(firsts).tolist(), strict=True)
         ]
 
@@ -98,8 +101,8 @@ class Packing:
         """Compress each chunk. The GIL is released meanwhile."""
         first = memoryview(chunks[0].frames if chunks else b"")
         packed, doubtful = [], _will_not_shrink(first[len(first) // 2 :][:_SAMPLE])
-        for frames, records in chunks:
-            level = 0 if doubtful and _will_not_shrink(frames) else self.level
+        for frames, records, usual in chunks:
+            level = 0 if doubtful and _will_not_shrink(frames) else usual if self.level is None else self.level
             if self.layout is Layout.MEMBERS:
                 packed.append(members.make_member(deflating.compress_member(frames, level), records))
             else:
@@ -138,18 +141,17 @@ def _layout_for(codec: str | None, single_member: bool) -> Layout:
     return Layout.MEMBERS if codec == "gzip" and not single_member else Layout.FLUSHED if codec else Layout.PLAIN
 
 
-def _fitting_size(frames: memoryview) -> float:
-    """The shortest chunk that keeps the file small, as a random read's time goes by a chunk's compressed size.
+def _fitting(frames: memoryview) -> tuple[float, int]:
+    """The shortest chunk that keeps the file small, as a read's time goes by a chunk's compressed size; and a level.
 
     A chunk cannot refer to the one before, and so repeats its feature names and common values. That cost shows as the
     difference between compressing two neighbouring samples apart and together.
     """
-    if len(frames) < 2 * _LEAST_PACKED:
-        return len(frames)
     half = min(deflating.WINDOW, len(frames) // 2)
     first, second, both = map(deflating.estimate_size, (frames[:half], frames[half : 2 * half], frames[: 2 * half]))
     restart, ratio = first + second - both, max(1, both - first) / half
-    return max(restart / _RESTART_SHARE / ratio, min(_LEAST_PACKED / ratio, _CHEAP_TO_INFLATE))
+    size = max(restart / _RESTART_SHARE / ratio, min(_LEAST_PACKED / ratio, _CHEAP_TO_INFLATE))
+    return size, USUAL_LEVEL + (ratio < _REPETITIVE)
 
 
 def _will_not_shrink(frames: Buffer) -> bool:

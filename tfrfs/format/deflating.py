@@ -1,9 +1,11 @@
 """The only module that knows the deflate libraries. `make bench ARGS=libraries` shows why there are three.
 
-libdeflate has every level, and inflates a whole member fastest. ISA-L inflates part of one fastest, and many without
-the GIL. Only zlib-ng can copy its state, start from a saved window and flush in the middle of a stream.
+libdeflate compresses fastest for a size, and inflates one whole member fastest. ISA-L inflates many without the GIL.
+Only zlib-ng can stop part way, copy its state, start from a saved window and flush in the middle of a stream.
 """
 
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import deflate
@@ -22,6 +24,7 @@ _WBITS = {"gzip": 31, "zlib": 15, "raw": -15}
 
 compress_member = deflate.gzip_compress
 inflate_member = deflate.gzip_decompress
+_inflate = type(zlib_ng.decompressobj()).decompress
 
 
 def compress_flushed(data: Buffer, level: int) -> bytearray:
@@ -55,17 +58,9 @@ def inflate_members(data: Buffer, raw_size: int) -> Buffer | None:
         return None
 
 
-def inflate_prefix(packed: Buffer, size: int, whole: int) -> bytes:
-    """The first `size` of the `whole` bytes in some raw deflate data, or fewer if it is short."""
-    # ISA-L inflates up to 64 KiB past any limit on its output, so it is given only about the input that is needed.
-    state = isal_zlib.decompressobj(-15)
-    step = len(packed) // 16 + 1
-    fed = len(packed) * size // max(1, whole) + step
-    pieces = [state.decompress(packed[:fed], size)]
-    while (size := size - len(pieces[-1])) and fed < len(packed):
-        pieces.append(state.decompress(packed[fed : fed + step], size))
-        fed += step
-    return b"".join(pieces)
+def inflate_prefixes(wrapper: str, packed: Iterable[Buffer], sizes: Iterable[int]) -> Iterator[bytes]:
+    """The first bytes of each stream, or fewer if it is short. No Python code runs between them, to hold the GIL."""
+    return map(_inflate, map(zlib_ng.decompressobj, itertools.repeat(_WBITS[wrapper])), packed, sizes)
 
 
 def inflate_from(codec: str, packed: Buffer, bit: int, window: bytes | None, size: int) -> bytes:

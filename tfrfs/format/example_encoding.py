@@ -6,6 +6,7 @@ The wire format is written directly, since filling protobuf's messages takes sev
 import contextlib
 import functools
 import math
+import operator
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -26,10 +27,14 @@ Nested: TypeAlias = tuple[bytes, Buffer]
 _FIRST, _SECOND = bytes([FIELD_1]), bytes([FIELD_2])
 _BYTES_LIST, _FLOAT_LIST, _INT64_LIST = _FIRST, _SECOND, bytes([FIELD_3])
 _ONE_STRING, _PACKED_FLOATS, _PACKED_INTS = (kind + _FIRST for kind in (_BYTES_LIST, _FLOAT_LIST, _INT64_LIST))
+_NESTINGS = b"", _BYTES_LIST, _FLOAT_LIST, _INT64_LIST, _ONE_STRING, _PACKED_FLOATS, _PACKED_INTS
 _NO_KIND: Nested = b"", b""
 
 _STRINGS = (bytes, str, bytearray, memoryview)
+_SCALARS = {int, float, bytes, str}
+_FLOAT32 = np.dtype("<f4")
 _LISTS = (list, tuple, range)
+_MOST_HEADS = 512
 _FEW = 8  # Up to this many integers are quicker one by one than in an array.
 _OUTSIDE_INT64 = "an integer is outside the range of int64"
 
@@ -56,15 +61,22 @@ def encode_sequence(context: Mapping[str, object], feature_lists: Mapping[str, I
 def _section(tag: bytes, values: Mapping[str, Any], message_of: Callable[[Any], Nested]) -> list[Buffer]:
     if type(values) is not dict and not isinstance(values, Mapping):
         raise TypeError(f"features must be a mapping from names to values, not {type(values).__name__}")
-    try:
-        names = sorted(values)
-    except TypeError:  # Some name is not a str, and is reported below.
-        names = list(values)
     pieces: list[Buffer] = [b""]
+    entries, takes_scalars = _entries(tuple(values)), message_of is _feature
     try:
-        for name in names:
-            tags, content = message_of(values[name])
-            pieces += _entry_head(name, tags, len(content)), content
+        for name, int_heads, float_head, string_heads, heads in entries:
+            value = values[name]
+            exact = takes_scalars and type(value)
+            # The commonest values are spelled out, as a call for each would take half as long again.
+            if exact is int:
+                pieces += int_heads[len(value := _varint(value))], value
+            elif exact is float and abs(value) <= LARGEST_EXACT:
+                pieces += float_head, _pack_float(value)
+            elif exact is str:
+                pieces += string_heads[len(value := value.encode())], value
+            else:
+                tags, value = message_of(value)
+                pieces += heads[tags][len(value)], value
     except (TypeError, ValueError) as error:
         raise _located(error, f"feature {name!r}") from None
     pieces[0] = _head(tag, sum(map(len, pieces)))
@@ -94,6 +106,8 @@ def _located(error: Exception, place: str) -> Exception:
 
 def _feature(value: Any) -> Nested:
     exact = type(value)
+    if exact is np.ndarray:
+        return _array(value)
     if exact is int:
         return _PACKED_INTS, _varint(value)
     if exact is float and -LARGEST_EXACT <= value <= LARGEST_EXACT:
@@ -102,10 +116,8 @@ def _feature(value: Any) -> Nested:
         return _ONE_STRING, value
     if exact is str:
         return _ONE_STRING, value.encode()
-    if exact is np.ndarray:
-        return _array(value)
     if isinstance(value, _LISTS):
-        return _list(value)
+        return _feature(value[0]) if len(value) == 1 and type(value[0]) in _SCALARS else _list(value)
     if value is None:
         return _NO_KIND
     if not hasattr(value, "__array__") or isinstance(value, _STRINGS):
@@ -120,6 +132,8 @@ def _list(values: Sequence[Any]) -> Nested:
         with contextlib.suppress(struct.error, TypeError):  # Packing finds other types sooner than a look at each does.
             return _int_array(np.frombuffer(struct.pack(f"{len(values)}q", *values), np.int64))
     types = set(map(type, values))
+    if types == {str} or types == {bytes}:
+        return _byte_strings(list(map(str.encode, values)) if str in types else values)
     encoders = set(map(_encoder_for, types))
     if len(encoders) > 1 and _strings in encoders:
         names = " and ".join(sorted(item.__name__ for item in types))
@@ -132,7 +146,12 @@ def _list(values: Sequence[Any]) -> Nested:
 
 
 def _array(array: NDArray[Any]) -> Nested:
-    values, kind = array.ravel(), array.dtype.kind
+    if array.dtype is _FLOAT32 and array.size:
+        return _PACKED_FLOATS, array.tobytes()
+    kind = array.dtype.kind
+    if kind == "i" and array.size == 1:
+        return _PACKED_INTS, _varint(array.item())
+    values = array.ravel()
     if kind == "f":
         return _float_array(values)
     if kind in "biu":
@@ -162,9 +181,10 @@ def _ints(values: Sequence[Any]) -> Nested:
 
 
 def _int_array(values: NDArray[Any]) -> Nested:
+    """`values` is flat and contiguous."""
     if values.dtype.kind == "u" and values.itemsize == 8 and values.max() >= 2**63:
         raise ValueError(_OUTSIDE_INT64)
-    values = np.ascontiguousarray(values, np.int64)
+    values = values.astype(np.int64, copy=False)
     if pack := _varints.loaded or _varints.count_call():
         return _PACKED_INTS, pack(values)
     return _INT64_LIST, int64_list_class()(value=values.tolist()).SerializeToString()
@@ -181,7 +201,7 @@ def _numpy_floats(values: Sequence[Any]) -> Nested:
 
 
 def _float_array(values: NDArray[Any]) -> Nested:
-    return _PACKED_FLOATS if len(values) else _FLOAT_LIST, narrow_floats(values).astype("<f4", copy=False).tobytes()
+    return _PACKED_FLOATS if len(values) else _FLOAT_LIST, narrow_floats(values).astype(_FLOAT32, copy=False).tobytes()
 
 
 def _ints_and_floats(values: Sequence[Any]) -> Nested:
@@ -191,20 +211,48 @@ def _ints_and_floats(values: Sequence[Any]) -> Nested:
 
 
 def _strings(values: Sequence[Any]) -> Nested:
-    strings = [value.encode() if isinstance(value, str) else bytes(value) for value in values]
+    return _byte_strings([value.encode() if isinstance(value, str) else bytes(value) for value in values])
+
+
+def _byte_strings(strings: Sequence[bytes]) -> Nested:
     if len(strings) == 1:
         return _ONE_STRING, strings[0]
-    return _BYTES_LIST, b"".join([_head(_FIRST, len(string)) + string for string in strings])
+    return _BYTES_LIST, b"".join(map(operator.add, map(_string_head, map(len, strings)), strings))
 
 
-@functools.lru_cache(1 << 14)
-def _entry_head(name: str, tags: bytes, size: int) -> bytes:
-    """All of a map entry that comes before its `size` bytes of content."""
-    if not isinstance(name, str):
-        raise TypeError("a name must be a str")
-    key = name.encode()
-    inside = _head(_FIRST, len(key)) + key + _head(_SECOND + tags, size)
-    return _head(_FIRST, len(inside) + size) + inside
+class _Heads(dict[int, bytes]):
+    """For one name and nesting of fields, all of a map entry that comes before its content, by the content's size."""
+
+    __slots__ = ("_key", "_tags")
+
+    def __init__(self, key: bytes, tags: bytes) -> None:
+        self._key, self._tags = _head(_FIRST, len(key)) + key, _SECOND + tags
+
+    def __missing__(self, size: int) -> bytes:
+        inside = self._key + _head(self._tags, size)
+        head = _head(_FIRST, len(inside) + size) + inside
+        return self.setdefault(size, head) if len(self) < _MOST_HEADS else head
+
+
+_Entry: TypeAlias = tuple[str, _Heads, bytes, _Heads, dict[bytes, _Heads]]
+
+
+@functools.lru_cache(64)
+def _entries(names: tuple[str, ...]) -> list[_Entry]:
+    return sorted(map(_entry, names), key=operator.itemgetter(0))
+
+
+@functools.lru_cache(1 << 12)
+def _entry(name: str) -> _Entry:
+    """The name, its heads for ints, for one float and for one string, and then all its heads by their tags."""
+    try:
+        if not isinstance(name, str):
+            raise TypeError("a name must be a str")
+        key = name.encode()
+    except (TypeError, ValueError) as error:
+        raise _located(error, f"feature {name!r}") from None
+    heads = {tags: _Heads(key, tags) for tags in _NESTINGS}
+    return name, heads[_PACKED_INTS], heads[_PACKED_FLOATS][4], heads[_ONE_STRING], heads
 
 
 @functools.lru_cache(1 << 14)
@@ -216,6 +264,9 @@ def _head(tags: bytes, size: int) -> bytes:
     if len(head) + size > LARGEST_RECORD:
         raise ValueError(f"{size:,} bytes are past protobuf's limit of 2 GiB")
     return head
+
+
+_string_head = functools.lru_cache(1 << 10)(functools.partial(_head, _FIRST))
 
 
 def _varint(number: int) -> bytes:

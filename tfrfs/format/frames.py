@@ -55,11 +55,15 @@ class Block:
     @classmethod
     def from_records(cls, records: Sequence[bytes]) -> Self:
         """Frame `records`."""
-        count = len(records)
-        offsets = offsets_of(np.fromiter(map(len, records), np.int64, count) + OVERHEAD)
+        block = cls.unsealed(records)
+        return cls.seal(block.data, block.offsets, np.fromiter(map(crc32c, records), np.uint32, len(records)))
+
+    @classmethod
+    def unsealed(cls, records: Sequence[bytes]) -> Self:
+        """`records` with zeros for headers and footers. That is enough to decode them, and must never be written."""
+        offsets = offsets_of(np.fromiter(map(len, records), np.int64, len(records)) + OVERHEAD)
         padded = bytearray(OVERHEAD).join([b"", *records, b""])
-        data = np.frombuffer(padded, np.uint8)[FOOTER:-HEADER]
-        return cls.seal(data, offsets, np.fromiter(map(crc32c, records), np.uint32, count))
+        return cls(np.frombuffer(padded, np.uint8)[FOOTER:-HEADER], offsets)
 
     @classmethod
     def seal(cls, data: Bytes, offsets: Offsets, payload_crcs: Words | None = None) -> Self:

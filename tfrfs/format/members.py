@@ -71,10 +71,6 @@ def flag_as_last(packed: bytearray) -> None:
     packed[_FIELDS_START:MEMBER_HEADER] = _fields(member._replace(may_end=True))
 
 
-def deflate_start(packed: Buffer) -> int:
-    return 12 + packed[10] + (packed[11] << 8)
-
-
 def stated_raw_size(packed: Buffer) -> int:
     return int.from_bytes(packed[-4:], "little")
 

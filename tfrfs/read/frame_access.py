@@ -1,6 +1,7 @@
 """Bytes of a shard's uncompressed stream by offset: one class for each layout."""
 
 import abc
+import contextlib
 import itertools
 import os
 import threading
@@ -13,7 +14,7 @@ from fastcrc.crc32 import iscsi as crc32c
 
 from tfrfs.format import deflating, members
 from tfrfs.format.codecs import Decompression
-from tfrfs.format.frames import OVERHEAD, Buffer, Offsets, count_sound, find_frames
+from tfrfs.format.frames import OVERHEAD, Buffer, Offsets, count_sound, find_frames, offsets_of
 from tfrfs.format.index import Index, Layout, seal
 from tfrfs.format.scan import window_on
 from tfrfs.format.window import PieceWindow, Window
@@ -21,6 +22,7 @@ from tfrfs.index.building import LONGEST_RESTART_SPAN
 from tfrfs.storage.base import Source
 
 HELD_WHOLE = 8 << 20  # A sequential shard up to this size stays inflated, so that any order of reads is quick.
+_GATHERED = 8 << 20  # Compressed bytes in hand at a time. A remote job has fewer, and so stays one request.
 
 
 class Mismatch(Exception):
@@ -61,6 +63,7 @@ class _ChunkAccess(PlainAccess, abc.ABC):
         super().__init__(source, index, max_record_size)
         self.held = min(HELD_WHOLE, index.summary.raw_size // max(1, index.summary.chunks))
         self._offsets = index.chunk_offsets.data  # Indexing a memoryview is twice as fast as indexing an array.
+        self._largest_chunk = max_record_size + OVERHEAD + LONGEST_RESTART_SPAN
         self._last: tuple[int, int, Buffer] = (-1, 0, b"")
 
     def read(self, start: int, stop: int) -> Buffer:
@@ -108,7 +111,7 @@ class _ChunkAccess(PlainAccess, abc.ABC):
 
     def _inflate(self, chunk: int, packed: Buffer, size: int, offset: int) -> Buffer:
         self._check(chunk, packed, offset)
-        if size > self._max_record_size + OVERHEAD + LONGEST_RESTART_SPAN:
+        if size > self._largest_chunk:
             raise Mismatch(offset, f"claims a chunk of {size:,} bytes, which max_record_size does not allow", True)
         try:
             raw = self._unpack(chunk, packed, size)
@@ -138,16 +141,51 @@ class _ChunkAccess(PlainAccess, abc.ABC):
 
 
 class FlushedAccess(_ChunkAccess):
+    """Our own chunks, which hold whole records."""
+
+    _wrapper = "raw"
+
+    def gather(self, starts: Offsets, stops: Offsets) -> bytearray:
+        """If anything is wrong, the general way goes through the chunks again, and says what."""
+        owners = self.index.chunk_offsets.searchsorted(starts, "right") - 1
+        firsts = np.append(np.flatnonzero(np.diff(owners, prepend=-1)), len(owners))
+        step = 1 + _GATHERED * self.index.summary.chunks // self.source.size
+        groups = itertools.pairwise([*firsts[:-1:step].tolist(), len(owners)])
+        with contextlib.suppress(*deflating.ERRORS):
+            gathered = bytearray().join(
+                itertools.chain.from_iterable(self._cut(owners[a:b], starts[a:b], stops[a:b]) for a, b in groups)
+            )
+            if len(gathered) == (stops - starts).sum():
+                return gathered
+        return super().gather(starts, stops)
+
+    def _cut(self, owners: Offsets, starts: Offsets, stops: Offsets) -> Iterator[bytes]:
+        """The ranges, each in its owner chunk. Threads gain only if all but the inflating is done beforehand."""
+        index, bases = self.index, self.index.chunk_offsets[owners]
+        chunks, counts = np.unique(owners, return_counts=True)
+        starts, stops = starts - bases, stops - bases
+        file_starts, file_stops = index.chunk_starts[chunks], index.chunk_starts[chunks + 1]
+        fetched = memoryview(self.source.gather(file_starts, file_stops))
+        bounds = offsets_of(file_stops - file_starts).tolist()
+        packed = list(map(fetched.__getitem__, map(slice, bounds, bounds[1:])))
+        if list(map(crc32c, packed)) != index.chunk_crcs[chunks].tolist() or stops.max() > self._largest_chunk:
+            return iter(())
+        raws = deflating.inflate_prefixes(self._wrapper, packed, stops[counts.cumsum() - 1].tolist())
+        raw_for_each = itertools.chain.from_iterable(map(itertools.repeat, raws, counts.tolist()))
+        return map(bytes.__getitem__, raw_for_each, map(slice, starts.tolist(), stops.tolist()))
+
     def _unpack(self, chunk: int, packed: Buffer, size: int) -> Buffer:
-        return deflating.inflate_prefix(packed, size, self._offsets[chunk + 1] - self._offsets[chunk])
+        raw: bytes = deflating.inflater(self._wrapper).decompress(packed, size)
+        return raw
 
 
 class MemberAccess(FlushedAccess):
+    _wrapper = "gzip"
+
     def _unpack(self, chunk: int, packed: Buffer, size: int) -> Buffer:
         if size == members.stated_raw_size(packed):
             return deflating.inflate_member(packed, size)
-        is_whole = len(packed) > members.MEMBER_HEADER
-        return super()._unpack(chunk, packed[members.deflate_start(packed) :] if is_whole else b"", size)
+        return super()._unpack(chunk, packed, size)
 
     def _looks_replaced(self, chunk: int, packed: Buffer) -> bool:
         member = members.parse_member(packed)

@@ -16,6 +16,7 @@ new_bytes = types.ExternalFunction("PyBytes_FromStringAndSize", _OBJECT(_ADDRESS
 new_str = types.ExternalFunction("PyUnicode_FromStringAndSize", _OBJECT(_ADDRESS, _SIZE))
 bytes_data = types.ExternalFunction("PyBytes_AsString", _DATA(_OBJECT))
 bytes_size = types.ExternalFunction("PyBytes_Size", _SIZE(_OBJECT))
+bytearray_data = types.ExternalFunction("PyByteArray_AsString", _DATA(_OBJECT))
 new_list = types.ExternalFunction("PyList_New", _OBJECT(_SIZE))
 call = types.ExternalFunction("PyObject_CallNoArgs", _OBJECT(_OBJECT))
 call_with = types.ExternalFunction("PyObject_Vectorcall", _OBJECT(_OBJECT, _ADDRESS, _SIZE, _OBJECT))

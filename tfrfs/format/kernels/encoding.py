@@ -14,6 +14,8 @@ from tfrfs.format.kernels.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64
 
 Array: TypeAlias = NDArray[Any]
 
+LONG_STRING = 16 << 10
+
 
 class Column(NamedTuple):
     """A column as flat arrays. Record `records[i]` has the Features from `steps[i]` to `steps[i + 1]`."""
@@ -148,9 +150,12 @@ def write_headers(tag: int, lengths: Array, out: Array, positions: Array) -> Non
 
 
 @kernel
-def write(column: Column, values_sizes: Array, message_sizes: Array, out: Array, positions: Array) -> None:
-    """Write a measured column's map entry in each record, at its position, and move that on."""
-    key, kind, numbers = column.key, column.kind, column.numbers
+def write(column: Column, values_sizes: Array, message_sizes: Array, out: Array, positions: Array, gaps: Array) -> int:
+    """Write a measured column's map entry in each record, at its position, and move that on.
+
+    While `gaps` has room, a long string is left out, and its position, start and stop go there. Returns their number.
+    """
+    key, kind, numbers, gap = column.key, column.kind, column.numbers, 0
     for item, record in enumerate(column.records):
         size = message_sizes[item]
         position = _put_header(out, positions[record], FIELD_1, _field_size(len(key)) + _field_size(size))
@@ -168,7 +173,11 @@ def write(column: Column, values_sizes: Array, message_sizes: Array, out: Array,
                 for index in range(first, last):
                     start, stop = _at(numbers, index), _at(numbers, index + 1)
                     position = _put_header(out, position, FIELD_1, stop - start)
-                    position = _put_bytes(out, position, column.content, start, stop)
+                    if stop - start >= LONG_STRING and gap < len(gaps):
+                        gaps[gap, 0], gaps[gap, 1], gaps[gap, 2] = position, start, stop
+                        gap, position = gap + 1, position + stop - start
+                    else:
+                        position = _put_bytes(out, position, column.content, start, stop)
             elif values_size:
                 position = _put_header(out, position, FIELD_1, values_size)
                 if kind == FLOAT:
@@ -176,3 +185,4 @@ def write(column: Column, values_sizes: Array, message_sizes: Array, out: Array,
                 else:
                     position = put_varints(out, position, numbers, first, last)
         positions[record] = position
+    return gap

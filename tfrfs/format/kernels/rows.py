@@ -111,16 +111,17 @@ def row_filler(bytes_list: type[list[bytes]]) -> Callable[[int, int, int], bool]
     return functools.partial(fill, tuple(map(id, makers)))
 
 
-def _write_varints(numbers: Array, out: Array) -> int:
-    return put_varints(out, 0, numbers, 0, len(numbers))
+def _write_varints(numbers: int, count: int, out: int) -> int:
+    return put_varints(cpython.bytearray_data(out), 0, cpython.array_data(numbers, int64), 0, count)
 
 
-def varint_packer() -> Callable[[NDArray[int64]], memoryview]:
-    """A function that gives the varints of a contiguous int64 array."""
-    write = compiled_for(_write_varints, types.Array(types.int64, 1, "C", readonly=True), types.uint8[::1])
+def varint_packer() -> Callable[[NDArray[int64]], bytearray]:
+    """A function that gives the varints of a flat, contiguous int64 array."""
+    write = compiled_for(_write_varints, types.intp, types.intp, types.intp)
 
-    def pack(numbers: NDArray[Any]) -> memoryview:
-        out = np.empty(_LONGEST_VARINT * len(numbers), uint8)
-        return out.data[: write(numbers, out)]
+    def pack(numbers: NDArray[Any]) -> bytearray:
+        out = bytearray(_LONGEST_VARINT * len(numbers))
+        del out[write(id(numbers), len(numbers), id(out)) :]
+        return out
 
     return pack
