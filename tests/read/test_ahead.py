@@ -16,7 +16,7 @@ RECORDS = noise(1200, 3000)
 @pytest.fixture
 def shards(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "usable_cores", lambda: 3)
-    monkeypatch.setattr(stream, "_INFLATED_AHEAD", 3)  # So that each thread pauses after every block.
+    monkeypatch.setattr(stream, "_INFLATED_AHEAD", 3)  # So that each thread pauses after every piece.
     paths = [tmp_path / f"part-{number}.gz" for number in range(5)]
     for number, path in enumerate(paths):
         data = framed([b"%d" % number, *RECORDS])
@@ -29,12 +29,12 @@ def expected(count=5):
 
 
 def test_later_shards_are_under_way_but_bounded(shards, monkeypatch):
-    started, init = [], ahead.BlocksAhead.__init__
-    monkeypatch.setattr(ahead.BlocksAhead, "__init__", lambda self, *args: (started.append(self), init(self, *args))[1])
+    started, init = [], ahead.EventsAhead.__init__
+    monkeypatch.setattr(ahead.EventsAhead, "__init__", lambda self, *args: (started.append(self), init(self, *args))[1])
     records = tfrfs.read(shards)
     assert next(records) == b"0" and len(started) == 2
     started[1]._worker.submit(int).result()
-    assert started[1]._events.qsize() == 1
+    assert started[1]._ready.qsize() == 1
     assert [b"0", *records] == expected() and len(started) == 4
 
 
@@ -50,6 +50,22 @@ def test_damage_comes_in_its_turn_and_on_the_callers_thread(shards):
     seen = []
     seen.extend(tfrfs.read(shards, on_corrupt=lambda error: seen.append((error.record, threading.get_ident()))))
     assert seen == [*whole[: 1201 + 501], (501, threading.get_ident()), *whole[1201 + 502 :]]
+
+
+@pytest.mark.parametrize(
+    "harm", [lambda data: data[:-40_000], lambda data: data + b"more", lambda data: data[:-5] + b"00000"]
+)
+def test_damaged_gzip_gives_the_records_and_the_error_of_one_thread(shards, monkeypatch, harm):
+    shards[0].write_bytes(harm(shards[0].read_bytes()))
+
+    def outcome(cores):
+        monkeypatch.setattr(stream, "usable_cores", lambda: cores)
+        with pytest.raises(tfrfs.CorruptError) as caught:
+            (seen := []).extend(tfrfs.read(shards))
+        assert len(seen) > 1000
+        return seen, str(caught.value)
+
+    assert outcome(3) == outcome(1)
 
 
 def test_a_later_shard_that_cannot_be_opened_waits_its_turn(shards):

@@ -175,9 +175,7 @@ def compressing(command: F) -> F:
             callback=lambda ctx, param, value: None if value == "none" else value,
             help="The output's codec.  [default: infer from its name]",
         ),
-        click.option(
-            "--level", type=click.IntRange(0, 9), help="Compression level.  [default: 6 or 7, to fit the data]"
-        ),
+        click.option("--level", type=click.IntRange(0, 9), help="Compression level.  [default: 6 or 7]"),
         click.option("--chunk-size", type=SIZE, help="Uncompressed bytes packed together.  [default: fit the data]"),
         click.option("--single-member", is_flag=True, help="Write gzip as one member, for TensorFlow before 2.5."),
     )(command)

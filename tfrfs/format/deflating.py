@@ -1,11 +1,13 @@
 """The only module that knows the deflate libraries. `make bench ARGS=libraries` shows why there are three.
 
-libdeflate compresses fastest for a size, and inflates one whole member fastest. ISA-L inflates many without the GIL.
+libdeflate compresses fastest for a size, and inflates one whole member fastest. ISA-L inflates in bulk without the GIL.
 Only zlib-ng can stop part way, copy its state, start from a saved window and flush in the middle of a stream.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from gzip import BadGzipFile
+from types import SimpleNamespace
 from typing import Any
 
 import deflate
@@ -13,11 +15,12 @@ import numpy as np
 from isal import isal_zlib
 from zlib_ng import zlib_ng
 
-from tfrfs.format.frames import Buffer
+from tfrfs.format.frames import BLOCK_SIZE, Buffer
 
 WINDOW = 32 << 10
 TRAILER_SIZES = {"gzip": 8, "zlib": 4}
 ERRORS = (deflate.DeflateError, isal_zlib.error, zlib_ng.error)
+GZIP_ERRORS = (*ERRORS, BadGzipFile, EOFError)
 CHECKSUMS = {"gzip": zlib_ng.crc32, "zlib": zlib_ng.adler32}
 
 _WBITS = {"gzip": 31, "zlib": 15, "raw": -15}
@@ -56,6 +59,13 @@ def inflate_members(data: Buffer, raw_size: int) -> Buffer | None:
         return raw[:raw_size] if isal_zlib._GzipReader(data).readinto(raw) == raw_size else None
     except (*ERRORS, OSError, EOFError):
         return None
+
+
+def inflate_gzip(fill: Callable[[memoryview], int]) -> Iterator[memoryview]:
+    """All the members that `fill` gives, a MiB at a time and without the GIL. Damage costs the piece that it is in."""
+    reader = isal_zlib._GzipReader(SimpleNamespace(readinto=fill, read=None), BLOCK_SIZE)  # `read` marks a file.
+    while size := reader.readinto(piece := np.empty(BLOCK_SIZE, np.uint8).data):
+        yield piece[:size]
 
 
 def inflate_prefixes(wrapper: str, packed: Iterable[Buffer], sizes: Iterable[int]) -> Iterator[bytes]:

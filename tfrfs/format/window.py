@@ -69,6 +69,14 @@ class Window:
         self._start += size
         self.position += size
 
+    def read_into(self, space: memoryview) -> int:
+        """Move past as many bytes as are at hand and fit in `space`, and put them there."""
+        self.need(1)
+        size = min(len(space), len(self))
+        space[:size] = self.data[:size]
+        self.advance(size)
+        return size
+
     def skip(self, size: int) -> None:
         """Move past `size` bytes, or to the end, without holding them all."""
         while size > 0 and self.need(1):

@@ -1,49 +1,42 @@
-"""Producing a shard's blocks on another thread, so that shards which are one compressed stream each use every core."""
+"""Decompressing on another thread, so that shards which are one compressed stream each can use every core."""
 
 import contextlib
 import os
 import queue
 import threading
-from collections.abc import Callable, Generator
-from typing import TypeAlias
+from collections.abc import Sequence
 
-from tfrfs.errors import CorruptError
-from tfrfs.format.frames import Block
-from tfrfs.format.scan import OnCorrupt
+from tfrfs.format.codecs import Events
+from tfrfs.format.frames import Buffer
+from tfrfs.format.window import Fault
 from tfrfs.parallel import Workers, require_same_process
 
-Produce: TypeAlias = Callable[[OnCorrupt], Generator[Block, None, None]]
 
+class EventsAhead:
+    """Runs until `limit` bytes wait to be taken. Parsing stays with the consumer, as threads would fight for the GIL.
 
-class BlocksAhead:
-    """Runs until `limit` bytes wait to be taken. Blocks, damage and errors reach the consumer in the order they came.
-
-    The thread never waits for the consumer: at the limit its task ends, and taking a block starts another. So an
+    The thread never waits for the consumer: at the limit its task ends, and taking a piece starts another. So an
     iterator that is dropped half way cannot hold up the exit.
     """
 
-    def __init__(self, produce: Produce, on_corrupt: OnCorrupt, limit: int) -> None:
-        # Damage that was stepped over comes in a list, and an error that ends the shard by itself. None is the end.
-        self._events: queue.SimpleQueue[Block | list[CorruptError] | BaseException | None] = queue.SimpleQueue()
-        self._blocks = produce(None if on_corrupt is None else lambda damage: self._events.put([damage]))
-        self._on_corrupt, self._limit = on_corrupt, limit
+    def __init__(self, events: Events, limit: int) -> None:
+        self._events, self._limit = events, limit
+        self._ready: queue.SimpleQueue[Sequence[Buffer] | Fault | BaseException] = queue.SimpleQueue()
         self._lock, self._held, self._is_paused, self._is_closed = threading.Lock(), 0, False, False
         self._worker, self._owner = Workers(1), os.getpid()
         self._worker.submit(self._run)
 
-    def __iter__(self) -> "BlocksAhead":
+    def __iter__(self) -> "EventsAhead":
         return self
 
-    def __next__(self) -> Block:
+    def __next__(self) -> Sequence[Buffer] | Fault:
         require_same_process(self._owner)
-        while isinstance(event := self._events.get(), list):
-            assert self._on_corrupt is not None
-            self._on_corrupt(*event)
-        if not isinstance(event, Block):
-            raise event or StopIteration
+        if isinstance(event := self._ready.get(), BaseException):
+            self._ready.put(StopIteration())
+            raise event
         with self._lock:
-            self._held -= len(event.data)
-            if resumes := self._is_paused and self._held < self._limit:
+            self._held -= _size_of(event)
+            if resumes := self._is_paused and self._held <= self._limit * 3 // 4:
                 self._is_paused = False
         if resumes:
             self._worker.submit(self._run)
@@ -54,20 +47,23 @@ class BlocksAhead:
         if os.getpid() == self._owner:
             self._is_closed = True
             self._worker.shutdown(wait=False)
-            with contextlib.suppress(ValueError):  # The thread is inside it, and closes it after this block.
-                self._blocks.close()
+            with contextlib.suppress(ValueError):  # The thread is inside it, and closes it after this piece.
+                self._events.close()
 
     def _run(self) -> None:
         try:
-            for block in self._blocks:
+            pauses = False
+            while not pauses:
+                event = next(self._events)
                 with self._lock:
-                    self._held += len(block.data)
+                    self._held += _size_of(event)
                     pauses = self._is_paused = self._held >= self._limit
-                self._events.put(block)
+                self._ready.put(event)
                 if self._is_closed:
                     self.close()
-                if pauses:
-                    return
-            self._events.put(None)
-        except BaseException as error:
-            self._events.put(error)
+        except BaseException as error:  # StopIteration too.
+            self._ready.put(error)
+
+
+def _size_of(event: Sequence[Buffer] | Fault) -> int:
+    return 1 << 10 if isinstance(event, Fault) else sum(map(len, event))

@@ -12,14 +12,17 @@ from numpy.typing import NDArray
 
 from tfrfs.errors import BadIndexError, ConflictError, CorruptError
 from tfrfs.format.codecs import Anatomy
-from tfrfs.format.frames import Block, stated_length
+from tfrfs.format.decompressors import MAGICS
+from tfrfs.format.detect import detect_codec
+from tfrfs.format.frames import Block
 from tfrfs.format.index import EDGE, Fingerprint, Index
 from tfrfs.format.members import parse_member
 from tfrfs.format.parser import Hints
-from tfrfs.format.scan import OnCorrupt, Progress, scan
+from tfrfs.format.scan import OnCorrupt, Progress, inflated_events, scan
+from tfrfs.format.window import PieceWindow
 from tfrfs.index.sidecar import IndexOption, StoredIndex
 from tfrfs.parallel import lazy_property, ordered_map, until_failure, usable_cores
-from tfrfs.read.ahead import BlocksAhead
+from tfrfs.read.ahead import EventsAhead
 from tfrfs.read.listing import Entry, Listing, Sources
 from tfrfs.read.shard import LISTINGS, Shard, not_as_logged, open_source
 from tfrfs.read.small_files import HeldSource, held_source, only_block
@@ -35,7 +38,7 @@ _BYTES_AHEAD = 64 << 20
 _SMALL = 1 << 20
 _MOST_LANES = 8
 _INFLATED_AHEAD = 80 << 20
-_WORTH_A_THREAD = 32 << 10
+_WORTH_A_THREAD = 64 << 10
 
 
 def read(
@@ -131,26 +134,31 @@ def _in_turn(
 ) -> Generator[tuple["ShardStream", Iterator[Block]], None, None]:
     """Each shard with its blocks. Of those that only one core can decompress, one is under way on each core."""
     threads = min(shards_ahead(entries), concurrency)
-    lanes = min(usable_cores(), _MOST_LANES, len(entries)) if len(entries) > 1 else 1
-    waiting: deque[tuple[ShardStream, BlocksAhead | Generator[Block, None, None]]] = deque()
+    lanes = min(usable_cores(), _MOST_LANES) * (not on_corrupt and not reframe)
+    limit = _INFLATED_AHEAD // max(1, lanes) if len(entries) > 1 else _INFLATED_AHEAD // _MOST_LANES
+    waiting: deque[ShardStream] = deque()
     failures: list[Exception] = []
+
+    def until(count: int) -> Generator[tuple[ShardStream, Iterator[Block]], None, None]:
+        while len(waiting) > count:
+            with contextlib.closing(waiting[0].blocks(on_corrupt, reframe=reframe)) as blocks:
+                yield waiting[0], blocks
+            waiting.popleft().close()
+
+    def started(shards: Iterable[ShardStream]) -> Generator[bool, None, None]:
+        for shard in shards:
+            runs_ahead = lanes > 1 and shard.start_inflating(limit)
+            waiting.append(shard)
+            yield runs_ahead
+
     try:
         with contextlib.closing(ordered_map(ShardStream, entries, threads, threads)) as shards:
-            for shard in until_failure(shards, failures):
-                produce = functools.partial(shard.blocks, reframe=reframe)
-                if runs_ahead := lanes > 1 and shard.is_one_long_stream():
-                    waiting.append((shard, BlocksAhead(produce, on_corrupt, _INFLATED_AHEAD // lanes)))
-                else:
-                    waiting.append((shard, produce(on_corrupt)))
-                while len(waiting) >= (lanes if runs_ahead else 1):
-                    yield waiting[0]
-                    waiting.popleft()[1].close()
-        while waiting:
-            yield waiting[0]
-            waiting.popleft()[1].close()
+            for runs_ahead in until_failure(started(shards), failures):
+                yield from until((lanes - 1) * runs_ahead)
+        yield from until(0)
     finally:
-        for _, blocks in waiting:
-            blocks.close()
+        for shard in waiting:
+            shard.close()
     if failures:
         raise failures.pop()
 
@@ -202,6 +210,7 @@ class ShardStream:
         )
         self.source.prefetch()
         self._truncation: str | None = None
+        self._inflated: tuple[str, EventsAhead] | None = None
         # Opening the index is slow, and here it only tells whether the shard was cut short.
         self._uses_index = not (self.source.is_known_whole and entry.sidecar and not entry.sidecar.named)
         if self._uses_index:
@@ -215,12 +224,19 @@ class ShardStream:
                 return stored
         return None
 
-    def is_one_long_stream(self) -> bool:
-        """Whether it is compressed, and not in our members, which use all cores by themselves."""
+    def start_inflating(self, limit: int) -> bool:
+        """Begin on another thread, if it is compressed, but not in our members, which use all cores by themselves."""
         source = self.source
-        if not self.entry.info or source.size < _WORTH_A_THREAD:
+        if not self.entry.info or source.size < _WORTH_A_THREAD or not source.has_ranges:
             return False
-        return stated_length(source.head) is None and parse_member(source.head) is None
+        codec = None if parse_member(source.head) else detect_codec(PieceWindow(iter([[source.head]])))
+        if codec in MAGICS:  # The others cannot be told by the head alone.
+            self._inflated = codec, EventsAhead(inflated_events(source, codec), limit)
+        return codec in MAGICS
+
+    def close(self) -> None:
+        if self._inflated:
+            self._inflated[1].close()
 
     def blocks(
         self,
@@ -261,6 +277,7 @@ class ShardStream:
             anatomy=anatomy,
             hints=hints,
             reframe=reframe,
+            inflated=self._inflated,
         )
         with contextlib.closing(self.source), contextlib.closing(blocks), checking(self.source):
             span = self.entry.span
