@@ -43,7 +43,7 @@ class Bench:
         """An input size, cut to a tenth in quick mode."""
         return max(1, full // 10) if self.quick else full
 
-    def race(self, job, ours, peers, *, amount, unit, target=None, shown=None, reset=None, rounds=9):
+    def race(self, job, ours, peers, *, amount, unit, target=None, shown=None, reset=None, rounds=5):
         """Time `ours` against the fastest of `peers`, in turns that rotate who goes first, and report median rates.
 
         `shown` contenders are timed once, and do not count as peers. `reset` runs untimed before every call.

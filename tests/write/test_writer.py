@@ -1,4 +1,5 @@
 import array
+import contextlib
 import io
 import json
 import os
@@ -323,3 +324,12 @@ def test_a_crash_while_a_set_is_replaced_cannot_pass_for_a_dataset(tmp_path):
         tfrfs.Reader(tmp_path / "t-*")
     run_python(code, tmp_path, "again")
     assert list(tfrfs.Reader(tmp_path / "t-*")) == [b"again"] * 3
+
+
+@pytest.mark.parametrize("odd", [bytearray(b"odd"), bytes(7 << 20), "text"], ids=["mutable", "large", "refused"])
+def test_a_long_list_with_an_odd_record_in_it(odd):
+    records = [b"%d" % number for number in range(30_000)]
+    with tfrfs.Writer(file := io.BytesIO()) as writer:
+        with pytest.raises(TypeError) if odd == "text" else contextlib.nullcontext():
+            writer.write_many([*records, odd, *records])
+    assert list(tfrfs.read(io.BytesIO(file.getvalue()))) == (records if odd == "text" else [*records, odd, *records])

@@ -19,6 +19,7 @@ from tfrfs.storage.base import cleaning_up
 # blocks that are worth handing to another thread.
 _FULL = 3 << 20
 _WEIGHT = 256
+_MANY = 32
 
 _unfinished: "weakref.WeakSet[Sink]" = weakref.WeakSet()
 
@@ -71,6 +72,8 @@ class Sink:
     def write_many(self, records: Iterable[Any]) -> None:
         """Add every record of an iterable. If that raises, the records before stay added."""
         self._extend([], 0)
+        if type(records) is list and len(records) > _MANY:
+            records = self._write_bytes_of(records)
         batch: list[bytes] = []
         size = 0
         try:
@@ -137,6 +140,16 @@ class Sink:
 
     def _publish(self) -> None:
         self._destination.publish()
+
+    def _write_bytes_of(self, records: list[Any]) -> list[Any]:
+        """Add records with no Python for each, as long as they need no conversion. Returns the rest."""
+        start, count = 0, _MANY
+        while batch := records[start : start + count]:
+            if set(map(type, batch)) != {bytes} or (size := sum(map(len, batch)) + _WEIGHT * len(batch)) > 2 * _FULL:
+                break
+            self._extend(batch, size)
+            start, count = start + count, 1 + len(batch) * _FULL // size
+        return records[start:]
 
     def _extend(self, records: list[bytes], size: int) -> None:
         with self._lock:
