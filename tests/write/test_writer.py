@@ -329,7 +329,7 @@ def test_a_crash_while_a_set_is_replaced_cannot_pass_for_a_dataset(tmp_path):
 @pytest.mark.parametrize("odd", [bytearray(b"odd"), bytes(7 << 20), "text"], ids=["mutable", "large", "refused"])
 def test_a_long_list_with_an_odd_record_in_it(odd):
     records = [b"%d" % number for number in range(30_000)]
-    with tfrfs.Writer(file := io.BytesIO()) as writer:
-        with pytest.raises(TypeError) if odd == "text" else contextlib.nullcontext():
-            writer.write_many([*records, odd, *records])
+    outcome = pytest.raises(TypeError) if odd == "text" else contextlib.nullcontext()
+    with tfrfs.Writer(file := io.BytesIO()) as writer, outcome:
+        writer.write_many([*records, odd, *records])
     assert list(tfrfs.read(io.BytesIO(file.getvalue()))) == (records if odd == "text" else [*records, odd, *records])

@@ -25,7 +25,6 @@ STREAM_HEADERS = {"gzip": b"\x1f\x8b\x08\0\0\0\0\0\0\xff" + _SIGNATURE, "zlib": 
 _SUFFIXES = {"gz": "gzip", "gzip": "gzip", "zz": "zlib", "zlib": "zlib", "deflate": "zlib"}
 _READ_ONLY_SUFFIXES = {"zst", "zstd", "bz2", "xz", "snappy", "sz", "lz4"}
 _PROBE = 256 << 10
-_SAMPLE = 4 << 10
 _WORTHWHILE = 0.98  # A chunk that stays above this share of its size is stored.
 _RESTART_SHARE = 0.12  # Of a fitted chunk's compressed size, the most that may go on starting afresh.
 _LEAST_PACKED = 6 << 10  # Below this compressed size, a read's fixed costs outweigh its inflating.
@@ -99,8 +98,8 @@ class Packing:
 
     def pack(self, chunks: Sequence[Chunk]) -> list[bytearray]:
         """Compress each chunk. The GIL is released meanwhile."""
-        first = memoryview(chunks[0].frames if chunks else b"")
-        packed, doubtful = [], _will_not_shrink(first[len(first) // 2 :][:_SAMPLE])
+        sample = memoryview(chunks[0].frames if chunks else b"")[: deflating.WINDOW]
+        packed, doubtful = [], _will_not_shrink(sample) and deflating.estimate_size(sample) > _WORTHWHILE * len(sample)
         for frames, records, usual in chunks:
             level = 0 if doubtful and _will_not_shrink(frames) else usual if self.level is None else self.level
             if self.layout is Layout.MEMBERS:
@@ -148,7 +147,9 @@ def _fitting(frames: memoryview) -> tuple[float, int]:
     difference between compressing two neighbouring samples apart and together.
     """
     half = min(deflating.WINDOW, len(frames) // 2)
-    first, second, both = map(deflating.estimate_size, (frames[:half], frames[half : 2 * half], frames[: 2 * half]))
+    if (first := deflating.estimate_size(frames[:half])) > _WORTHWHILE * deflating.WINDOW:
+        return _LEAST_PACKED, USUAL_LEVEL
+    second, both = map(deflating.estimate_size, (frames[half : 2 * half], frames[: 2 * half]))
     restart, ratio = first + second - both, max(1, both - first) / half
     size = max(restart / _RESTART_SHARE / ratio, min(_LEAST_PACKED / ratio, _CHEAP_TO_INFLATE))
     return size, USUAL_LEVEL + (ratio < _REPETITIVE)
@@ -157,7 +158,7 @@ def _fitting(frames: memoryview) -> tuple[float, int]:
 def _will_not_shrink(frames: Buffer) -> bool:
     view = memoryview(frames)
     pieces = (view[start : start + _PROBE] for start in range(0, len(view), _PROBE))
-    return len(view) > 1000 and all(deflating.estimate_size(piece) > _WORTHWHILE * len(piece) for piece in pieces)
+    return len(view) > 1000 and all(deflating.rough_size(piece) > _WORTHWHILE * len(piece) for piece in pieces)
 
 
 def codec_named_by(name: str) -> str | None:

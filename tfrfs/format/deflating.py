@@ -43,8 +43,13 @@ def compress_raw(data: Buffer) -> bytes:
 
 
 def estimate_size(data: Buffer) -> int:
-    """About what the data compresses to, at the fastest level. ISA-L is faster, but skips over long repeats."""
+    """What the data compresses to at the fastest level."""
     return len(deflate.deflate_compress(data, 1))
+
+
+def rough_size(data: Buffer) -> int:
+    """The same, several times faster. It hurries through what looks random, and so can miss repeats of that."""
+    return len(isal_zlib.compress(data, 1, -15))
 
 
 def inflater(wrapper: str) -> Any:

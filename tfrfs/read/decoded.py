@@ -6,11 +6,9 @@ import operator
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-import numpy as np
-
 from tfrfs.errors import ExampleError
 from tfrfs.features.decoding import Decoder, Fill, block_of, has_kernels
-from tfrfs.format.frames import Block, offsets_of
+from tfrfs.format.frames import Block
 from tfrfs.parallel import ordered_map, usable_cores
 from tfrfs.read.mapped import Mapped
 
@@ -58,7 +56,7 @@ class Decoded(Mapped):
 
         def decode(blocks: list[Block]) -> dict[str, Any]:
             try:
-                return decoder.batch(_joined(blocks), fill)
+                return decoder.batch(Block.join(blocks), fill)
             except ExampleError:
                 for _ in itertools.chain.from_iterable(decoder.rows(block, scan=False) for block in blocks):
                     pass  # This names the file and the record.
@@ -106,10 +104,3 @@ def _regrouped(blocks: Generator[Block, None, None], size: int) -> Iterator[list
                 held, room = [*held, block], room - len(block)
     if held:
         yield held
-
-
-def _joined(blocks: list[Block]) -> Block:
-    if len(blocks) == 1:
-        return blocks[0]
-    sizes = np.concatenate([np.diff(block.offsets) for block in blocks])
-    return Block(np.concatenate([block.data for block in blocks]), offsets_of(sizes))

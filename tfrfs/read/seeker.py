@@ -89,7 +89,8 @@ class Seeker:
     def take(self, numbers: Offsets) -> Sequence[bytes]:
         starts, stops = self.index.offsets[numbers], self.index.offsets[numbers + 1]
         offsets = offsets_of(stops - starts)
-        are_large = self._is_local_plain and offsets[-1] > _LARGE * len(numbers)
+        is_direct = self._is_local_plain or (self.layout.has_own_chunks and not self.remote)
+        are_large = is_direct and offsets[-1] > _LARGE * len(numbers)
         if are_large or len(numbers) <= (1 if self.remote else _FEW):
             return [self.record(number) for number in numbers.tolist()]
         return self._checked(numbers, offsets, lambda: self._access.gather(starts, stops)).records()

@@ -147,7 +147,7 @@ class Sink:
         while batch := records[start : start + count]:
             if set(map(type, batch)) != {bytes} or (size := sum(map(len, batch)) + _WEIGHT * len(batch)) > 2 * _FULL:
                 break
-            self._extend(batch, size)
+            self._extend(batch, size + size // 4)  # Or a batch that is just short of full would wait for the next.
             start, count = start + count, 1 + len(batch) * _FULL // size
         return records[start:]
 
