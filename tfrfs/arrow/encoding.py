@@ -62,7 +62,7 @@ def _filled(data: memoryview, offsets: Offsets, gaps: Gaps) -> Generator[bytes, 
     """The payloads, with each long string copied only once: from its column to its record."""
     waiting = sorted(gaps, reverse=True)
     for start, stop in itertools.pairwise(offsets.tolist()):
-        pieces, position = [], start + HEADER
+        pieces, position = list[memoryview](), start + HEADER
         while waiting and waiting[-1] < stop:
             pieces += data[position : (gap := waiting.pop())], gaps[gap]
             position = gap + len(gaps[gap])

@@ -69,14 +69,14 @@ def _section(tag: bytes, values: Mapping[str, Any], message_of: Callable[[Any], 
             exact = takes_scalars and type(value)
             # The commonest values are spelled out, as a call for each would take half as long again.
             if exact is int:
-                pieces += int_heads[len(value := _varint(value))], value
+                pieces += int_heads[len(content := _varint(value))], content
             elif exact is float and abs(value) <= LARGEST_EXACT:
                 pieces += float_head, _pack_float(value)
             elif exact is str:
-                pieces += string_heads[len(value := value.encode())], value
+                pieces += string_heads[len(content := value.encode())], content
             else:
-                tags, value = message_of(value)
-                pieces += heads[tags][len(value)], value
+                tags, nested = message_of(value)
+                pieces += heads[tags][len(nested)], nested
     except (TypeError, ValueError) as error:
         raise _located(error, f"feature {name!r}") from None
     pieces[0] = _head(tag, sum(map(len, pieces)))
