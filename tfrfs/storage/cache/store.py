@@ -44,7 +44,7 @@ class _LocalCacheSource(Source):
 
     def __init__(self, location: Location, source: Source, pages: Pages) -> None:
         super().__init__(location, source.info)
-        self._source, self._pages = source, pages
+        self._source, self._pages, self.has_ranges = source, pages, source.has_ranges
 
     def read(self, start: int, stop: int) -> bytes:
         pages = pages_of(start, stop)
@@ -67,12 +67,12 @@ class _LocalCacheSource(Source):
         return super().gather(starts, stops)
 
     def prefetch(self) -> None:
-        if self._source.has_ranges:
+        if self.has_ranges:
             super().prefetch()
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
         stop = self.size if stop is None else stop
-        if self._source.has_ranges or not self._pages.missing(pages_of(start, stop)):
+        if self.has_ranges or not self._pages.missing(pages_of(start, stop)):
             return super().pieces(start, stop)
         return self._keeping(self._source.pieces(start, stop), start, stop)
 
