@@ -1,6 +1,7 @@
 """Several shards of another tool's gzip, which are inflated at once and still come out in order."""
 
 import gzip
+import io
 import os
 import threading
 
@@ -8,6 +9,7 @@ import pytest
 
 import tfrfs
 from tests.reference import framed, noise, run_python
+from tfrfs.format.members import parse_member
 from tfrfs.read import ahead, stream
 
 RECORDS = noise(1200, 3000)
@@ -98,3 +100,12 @@ def test_a_fork_is_refused_and_an_unfinished_stream_lets_the_program_exit(shards
     """
     result = run_python(code, *shards)
     assert result.returncode == 0 and "started before a fork" in result.stderr
+
+
+def test_our_members_after_another_tools_are_checked_for_their_end(shards):
+    with tfrfs.Writer(ours := io.BytesIO(), compression="gzip") as writer:
+        writer.write_many(RECORDS[:100])
+    first = ours.getvalue()[: parse_member(ours.getvalue()).size]
+    shards[0].write_bytes(shards[0].read_bytes() + first)
+    with pytest.raises(tfrfs.CorruptError, match="truncated between gzip members"):
+        list(tfrfs.read(shards))

@@ -20,6 +20,7 @@ _VERSION = 1
 _MAY_END = 1
 
 MEMBER_HEADER = _FIELDS_STOP + 4
+MEMBER_START = _FIXED
 
 
 class Member(NamedTuple):

@@ -11,6 +11,7 @@ from tfrfs.format.detect import detect_codec
 from tfrfs.format.flushed import indexed_chunks
 from tfrfs.format.frames import DEFAULT_MAX_RECORD_SIZE, LARGEST_RECORD, Block
 from tfrfs.format.index import Index, Layout
+from tfrfs.format.members import MEMBER_START
 from tfrfs.format.parser import FrameParser, Hints
 from tfrfs.format.reframing import reframed
 from tfrfs.format.window import Fault, Fill, Pieces, PieceWindow, Window
@@ -69,7 +70,7 @@ def inflated_events(source: Scannable, codec: str) -> Events:
     done = 0
     if codec == "gzip":
         with contextlib.suppress(*deflating.GZIP_ERRORS):
-            for piece in deflating.inflate_gzip(source.filler() or window_on(source).read_into):
+            for piece in deflating.inflate_gzip(_until_our_members(source.filler() or window_on(source).read_into)):
                 yield [piece]
                 done += len(piece)
             return
@@ -80,6 +81,20 @@ def inflated_events(source: Scannable, codec: str) -> Events:
         for buffer in event:
             yield [memoryview(buffer)[done:]]
             done = max(0, done - len(buffer))
+
+
+def _until_our_members(fill: Fill) -> Fill:
+    """Only the careful inflater knows whether a file may end after one of ours, so give way to it."""
+    seen = b""
+
+    def watched(space: memoryview) -> int:
+        nonlocal seen
+        size = fill(space)
+        if MEMBER_START in (seen := seen[-len(MEMBER_START) :] + space[:size]):
+            raise EOFError
+        return size
+
+    return watched
 
 
 def window_on(source: Scannable) -> Window:
